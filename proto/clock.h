@@ -1,0 +1,35 @@
+/* The monotonic clock, in nanoseconds. */
+#pragma once
+
+#include <stdint.h>
+#include <time.h>
+
+#define SBN_MICROSECOND UINT64_C(1000)
+#define SBN_MILLISECOND UINT64_C(1000000)
+#define SBN_SECOND UINT64_C(1000000000)
+#define SBN_NEVER UINT64_MAX
+
+/* About thirty years: as good as for ever, and a deadline cannot overflow. */
+#define SBN_LONGEST_TIMEOUT (1000000000 * SBN_SECOND)
+
+static inline uint64_t sbn_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * SBN_SECOND + (uint64_t)now.tv_nsec;
+}
+
+static inline uint64_t sbn_time_left(uint64_t deadline, uint64_t now)
+{
+    return deadline > now ? deadline - now : 0;
+}
+
+static inline struct timespec sbn_timespec(uint64_t nanoseconds)
+{
+    return (struct timespec){(time_t)(nanoseconds / SBN_SECOND), (long)(nanoseconds % SBN_SECOND)};
+}
+
+static inline double sbn_seconds(uint64_t nanoseconds)
+{
+    return (double)nanoseconds / (double)SBN_SECOND;
+}

@@ -1,0 +1,23 @@
+/* Turns the ranks' requests into the reply.
+ *
+ * The result depends on the requests and their order alone. Every step is one IEEE operation, and
+ * none may be fused or reordered: the bits are part of the protocol. */
+#pragma once
+
+#include "proto/segment.h"
+
+#include <stdbool.h>
+
+/* Whether an untrusted header, already copied, is safe to act on. */
+bool sbn_header_is_valid(const struct sbn_header *header);
+
+/* Whether two requests belong to the same exchange. */
+bool sbn_headers_agree(const struct sbn_header *a, const struct sbn_header *b);
+
+/* Starts an empty reply to the exchange that `request` belongs to. */
+void sbn_merge_begin(struct sbn_slot *total, const struct sbn_header *request);
+
+/* Adds a valid, agreeing request. The counts must not overflow. */
+void sbn_merge_add(struct sbn_slot *total, const struct sbn_header *request, const double *payload);
+
+void sbn_merge_finish(struct sbn_slot *total);
