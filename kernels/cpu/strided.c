@@ -1,0 +1,122 @@
+#include "kernels/cpu/strided.h"
+
+/* Wide enough each way to use whole cache lines, whichever way a tensor lies. */
+enum { BLOCK_CHANNELS = 16, BLOCK_BYTES = 4096, MOST_POSITIONS = BLOCK_BYTES / BLOCK_CHANNELS / 2 };
+
+struct block {
+    const struct sbn_tensors *whole;
+    int first_channel;
+    int64_t next_position;
+    int64_t offsets[SBN_ROLES][MOST_POSITIONS];
+    struct sbn_tensors planes; /* the copy that the kernel sees */
+    double storage[SBN_ROLES][BLOCK_BYTES / sizeof(double)];
+};
+
+static int64_t smaller(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
+/* Divides only where the innermost axis starts again. */
+static void find_offsets(const struct sbn_tensors *whole, enum sbn_role role, int64_t first,
+                         int64_t count, int64_t *offsets)
+{
+    for (int64_t i = 0; i < count;) {
+        int64_t end = smaller(count, i + whole->sizes[0] - (first + i) % whole->sizes[0]);
+        for (int64_t offset = sbn_offset(whole, role, first + i); i < end; i++) {
+            offsets[i] = offset;
+            offset += whole->views[role].strides[0];
+        }
+    }
+}
+
+/* Moves through the channels, and then on to the next positions. */
+static bool advance(struct block *block)
+{
+    const struct sbn_tensors *whole = block->whole;
+    struct sbn_tensors *planes = &block->planes;
+    block->first_channel += BLOCK_CHANNELS;
+    if (block->first_channel >= whole->channels) {
+        int64_t count = smaller(whole->count - block->next_position,
+                                BLOCK_BYTES / BLOCK_CHANNELS / sbn_dtype_size(whole->dtype));
+        if (count == 0)
+            return false;
+        planes->count = planes->sizes[0] = count;
+        for (int role = 0; role < SBN_ROLES; role++) {
+            if (!whole->views[role].data)
+                continue;
+            planes->views[role] = (struct sbn_view){block->storage[role], count, {1, 1}};
+            find_offsets(whole, role, block->next_position, count, block->offsets[role]);
+        }
+        block->next_position += count;
+        block->first_channel = 0;
+    }
+    planes->channels = (int)smaller(whole->channels - block->first_channel, BLOCK_CHANNELS);
+    return true;
+}
+
+static void start(struct block *block, const struct sbn_tensors *whole)
+{
+    block->whole = whole;
+    block->first_channel = whole->channels;
+    block->next_position = 0;
+    block->planes = (struct sbn_tensors){
+        .dtype = whole->dtype, .arrangement = SBN_PLANES, .axes = 2, .sizes = {0, 1}};
+}
+
+static inline __attribute__((always_inline)) void copy_sized(struct block *block,
+                                                             enum sbn_role role, int size)
+{
+    const struct sbn_view *view = &block->whole->views[role];
+    const int64_t *offsets = block->offsets[role];
+    const int64_t count = block->planes.count;
+    char *packed = (char *)block->storage[role];
+    for (int c = 0; c < block->planes.channels; c++, packed += count * size) {
+        char *channel =
+            (char *)view->data + (block->first_channel + c) * view->channel_stride * size;
+        if (role >= SBN_RESULT)
+            for (int64_t i = 0; i < count; i++)
+                memcpy(channel + offsets[i] * size, packed + i * size, size);
+        else
+            for (int64_t i = 0; i < count; i++)
+                memcpy(packed + i * size, channel + offsets[i] * size, size);
+    }
+}
+
+/* Inputs are copied into the block, and outputs out of it. */
+static void copy(struct block *block, enum sbn_role first, enum sbn_role last)
+{
+    int size = sbn_dtype_size(block->whole->dtype);
+    for (enum sbn_role role = first; role <= last; role++) {
+        if (!block->whole->views[role].data)
+            continue;
+        if (size == 2)
+            copy_sized(block, role, 2);
+        else if (size == 4)
+            copy_sized(block, role, 4);
+        else
+            copy_sized(block, role, 8);
+    }
+}
+
+void sbn_reduce_strided(const struct sbn_cpu_kernels *kernels, const struct sbn_tensors *tensors,
+                        const double *center, double *sum, double *dot)
+{
+    struct block block;
+    for (start(&block, tensors); advance(&block);) {
+        int first = block.first_channel;
+        copy(&block, SBN_X, SBN_GATE);
+        kernels->reduce(&block.planes, center + first, sum + first, dot + first);
+    }
+}
+
+void sbn_transform_strided(const struct sbn_cpu_kernels *kernels, const struct sbn_tensors *tensors,
+                           const struct sbn_affine *affine, bool relu)
+{
+    struct block block;
+    for (start(&block, tensors); advance(&block);) {
+        copy(&block, SBN_X, SBN_GATE);
+        kernels->transform(&block.planes, affine + block.first_channel, relu);
+        copy(&block, SBN_RESULT, SBN_GATED);
+    }
+}

@@ -1,0 +1,131 @@
+/* Vector types, and what each instruction set supplies for them.
+ *
+ * avx512.c, avx2.c and portable.c each define VECTOR_BYTES, include this file, define the functions
+ * declared here, and so get the kernels of vector_reduce.h and vector_transform.h. Everything is
+ * inlined, so that a constant dtype or size selects its code at compile time. */
+#pragma once
+
+#include "kernels/cpu/variants.h"
+
+#define INLINE static inline __attribute__((always_inline))
+
+typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef double doubles __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
+typedef int64_t longs __attribute__((vector_size(VECTOR_BYTES)));
+
+enum { FLOAT_LANES = VECTOR_BYTES / 4, DOUBLE_LANES = VECTOR_BYTES / 8 };
+
+/* `size` is even and at most VECTOR_BYTES. Nothing past it is touched; missing lanes are 0. */
+INLINE words load_bytes(const char *from, int size);
+INLINE void store_bytes(char *to, words value, int size);
+
+/* Stores to an aligned address, past the cache. The fence orders such stores before later ones. */
+INLINE void stream_bytes(char *to, words value);
+INLINE void stream_fence(void);
+
+/* 16-bit values sit in the low half of a vector. */
+INLINE floats widen_float16(words packed);
+INLINE words narrow_float16(floats values);
+INLINE words spread_halfwords(words packed); /* each into the high half of a word */
+INLINE words gather_halfwords(words spread); /* the reverse */
+
+INLINE doubles widen_low(floats values);
+INLINE doubles widen_high(floats values);
+INLINE double add_lanes(doubles values);
+
+INLINE int64_t smaller(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
+INLINE words choose(words condition, words if_set, words otherwise)
+{
+    return (if_set & condition) | (otherwise & ~condition);
+}
+
+/* As sbn_round_bits. */
+INLINE words round_bits(words bits, int dropped)
+{
+    return (bits + ((1U << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) >> dropped;
+}
+
+/* A "value" is a vector in the precision of the arithmetic: doubles for fp64, otherwise floats. */
+INLINE int value_lanes(enum sbn_dtype dtype)
+{
+    return dtype == SBN_FLOAT64 ? DOUBLE_LANES : FLOAT_LANES;
+}
+
+INLINE words load_value(enum sbn_dtype dtype, const char *array, int64_t index, int lanes)
+{
+    words bits = load_bytes(array + index * sbn_dtype_size(dtype), lanes * sbn_dtype_size(dtype));
+    if (dtype == SBN_FLOAT16)
+        return (words)widen_float16(bits);
+    return dtype == SBN_BFLOAT16 ? spread_halfwords(bits) : bits;
+}
+
+INLINE words narrow_value(enum sbn_dtype dtype, words value)
+{
+    if (dtype == SBN_FLOAT16)
+        return narrow_float16((floats)value);
+    if (dtype != SBN_BFLOAT16)
+        return value;
+    /* All ones is a NaN too, and rounding could have carried a NaN into the sign. */
+    words rounded = value + 0x7fff + ((value >> 16) & 1);
+    return gather_halfwords(rounded | (words)((floats)value != (floats)value));
+}
+
+/* Zero where `gate` is at most zero. A NaN gate lets the value through. */
+INLINE words gated(enum sbn_dtype dtype, words value, words gate)
+{
+    return value &
+           ~(dtype == SBN_FLOAT64 ? (words)((doubles)gate <= 0) : (words)((floats)gate <= 0));
+}
+
+/* Where each tensor's current plane or row starts. Absent tensors are NULL. */
+struct line {
+    char *of[SBN_ROLES];
+};
+
+INLINE struct line line_at(const struct sbn_tensors *tensors, enum sbn_dtype dtype, int channel,
+                           int axis, int64_t position)
+{
+    struct line line;
+#pragma GCC unroll 5
+    for (int role = 0; role < SBN_ROLES; role++) {
+        const struct sbn_view *view = &tensors->views[role];
+        int64_t offset = channel * view->channel_stride + position * view->strides[axis];
+        line.of[role] = view->data ? (char *)view->data + offset * sbn_dtype_size(dtype) : NULL;
+    }
+    return line;
+}
+
+/* Short rows are walked several at a time, as one long row of whole vectors. */
+struct folding {
+    int fold;         /* rows in a long row */
+    int columns;      /* of a long row */
+    int64_t rows;     /* whole long rows */
+    int last_columns; /* of what is left after them */
+};
+
+INLINE struct folding fold_rows(const struct sbn_tensors *tensors)
+{
+    int fold = sbn_rows_to_fold(tensors, FLOAT_LANES, SBN_CPU_TILE);
+    if (sbn_rows_to_fold(tensors, 8 * FLOAT_LANES, SBN_CPU_TILE) > fold)
+        fold = sbn_rows_to_fold(tensors, 8 * FLOAT_LANES, SBN_CPU_TILE);
+    return (struct folding){fold, fold * tensors->channels, tensors->count / fold,
+                            (int)(tensors->count % fold) * tensors->channels};
+}
+
+/* Calls function(dtype, ...) with the dtype as a constant. */
+#define WITH_DTYPE(dtype, function, ...)                                                           \
+    do {                                                                                           \
+        if ((dtype) == SBN_FLOAT32)                                                                \
+            function(SBN_FLOAT32, __VA_ARGS__);                                                    \
+        else if ((dtype) == SBN_FLOAT64)                                                           \
+            function(SBN_FLOAT64, __VA_ARGS__);                                                    \
+        else if ((dtype) == SBN_FLOAT16)                                                           \
+            function(SBN_FLOAT16, __VA_ARGS__);                                                    \
+        else                                                                                       \
+            function(SBN_BFLOAT16, __VA_ARGS__);                                                   \
+    } while (0)

@@ -1,0 +1,94 @@
+#include "kernels/cuda/launch.h"
+
+#include "kernels/cuda/reduce.cuh"
+#include "kernels/cuda/transform.cuh"
+
+#include <cuda_runtime.h>
+
+namespace
+{
+
+using Kernel = void (*)(sbn_cuda_call);
+
+// Indexed by whether the call is backward.
+struct Kernels {
+    Kernel reduce[2], transform[2];
+};
+
+template <sbn_dtype kDtype, sbn_arrangement kArrangement>
+Kernels kernels_of()
+{
+    return {{reduce_kernel<kDtype, kArrangement, false>, reduce_kernel<kDtype, kArrangement, true>},
+            {transform_kernel<kDtype, kArrangement, false>,
+             transform_kernel<kDtype, kArrangement, true>}};
+}
+
+template <sbn_dtype kDtype>
+Kernels kernels_of(int arrangement)
+{
+    if (arrangement == SBN_PLANES)
+        return kernels_of<kDtype, SBN_PLANES>();
+    return arrangement == SBN_ROWS ? kernels_of<kDtype, SBN_ROWS>()
+                                   : kernels_of<kDtype, SBN_STRIDED>();
+}
+
+Kernels kernels_of(int dtype, int arrangement)
+{
+    switch (dtype) {
+    case SBN_FLOAT32:
+        return kernels_of<SBN_FLOAT32>(arrangement);
+    case SBN_FLOAT64:
+        return kernels_of<SBN_FLOAT64>(arrangement);
+    case SBN_FLOAT16:
+        return kernels_of<SBN_FLOAT16>(arrangement);
+    default:
+        return kernels_of<SBN_BFLOAT16>(arrangement);
+    }
+}
+
+Kernels kernels_for(const sbn_cuda_call *call)
+{
+    return kernels_of(call->layer.tensors.dtype, call->layer.tensors.arrangement);
+}
+
+cudaError_t launch(Kernel kernel, int blocks, const sbn_cuda_call *call, cudaStream_t stream)
+{
+    void *arguments[] = {const_cast<sbn_cuda_call *>(call)};
+    return cudaLaunchKernel(kernel, dim3(blocks), dim3(SBN_CUDA_THREADS), arguments, 0, stream);
+}
+
+} // namespace
+
+cudaError_t sbn_cuda_preload(void)
+{
+    cudaFuncAttributes unused;
+    cudaError_t result = cudaFuncGetAttributes(&unused, collect_kernel);
+    for (int dtype = SBN_FLOAT32; dtype <= SBN_BFLOAT16; dtype++) {
+        for (int arrangement = SBN_PLANES; arrangement <= SBN_STRIDED; arrangement++) {
+            Kernels kernels = kernels_of(dtype, arrangement);
+            const Kernel all[] = {kernels.reduce[0], kernels.reduce[1], kernels.transform[0],
+                                  kernels.transform[1]};
+            for (Kernel kernel : all)
+                if (result == cudaSuccess)
+                    result = cudaFuncGetAttributes(&unused, kernel);
+        }
+    }
+    return result;
+}
+
+cudaError_t sbn_cuda_reduce(const sbn_cuda_call *call, cudaStream_t stream)
+{
+    int blocks = call->plan.tiles * call->plan.splits + call->layer.training;
+    return launch(kernels_for(call).reduce[call->layer.backward], blocks, call, stream);
+}
+
+cudaError_t sbn_cuda_collect(const sbn_cuda_call *call, cudaStream_t stream)
+{
+    return launch(collect_kernel, 1, call, stream);
+}
+
+cudaError_t sbn_cuda_transform(const sbn_cuda_call *call, cudaStream_t stream)
+{
+    int blocks = call->plan.tiles * call->plan.splits;
+    return launch(kernels_for(call).transform[call->layer.backward], blocks, call, stream);
+}

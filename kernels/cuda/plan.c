@@ -1,0 +1,101 @@
+#include "kernels/cuda/plan.h"
+
+/* A tile of rows is one cache line wide. */
+enum { ROW_TILE_PACKS = 8, MOST_WAVES = 4 };
+
+static int64_t divide_up(int64_t a, int64_t b)
+{
+    return (a + b - 1) / b;
+}
+
+static int64_t smaller(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
+/* The fewest splits with which the last wave of blocks is nearly full. */
+static int choose_splits(const struct sbn_tensors *tensors, int tiles, int64_t packs_per_thread,
+                         int resident)
+{
+    int64_t most = smaller(divide_up(packs_per_thread, SBN_CUDA_PACKS_IN_FLIGHT),
+                           SBN_CUDA_MAX_PARTIAL_SUMS / tensors->channels);
+    int best = 1;
+    double best_fill = 0;
+    for (int waves = 1; waves <= MOST_WAVES && best_fill < 0.85; waves++) {
+        int splits = (int)smaller(waves * resident / tiles, most);
+        double fill = (double)tiles * splits / (waves * resident);
+        if (fill > best_fill) {
+            best = splits;
+            best_fill = fill;
+        }
+    }
+    return tiles <= SBN_CUDA_MAX_SPLIT_TILES ? best : 1;
+}
+
+static struct sbn_cuda_plan plan_rows(const struct sbn_tensors *tensors, int lanes, int resident,
+                                      bool may_split)
+{
+    /* Folding makes rows of any length, such as 3 channels, a whole number of packs. */
+    struct sbn_cuda_plan plan = {.fold = sbn_rows_to_fold(tensors, lanes, SBN_CUDA_THREADS)};
+    plan.lines = divide_up(tensors->count, plan.fold);
+    plan.line_packs = divide_up((int64_t)plan.fold * tensors->channels, lanes);
+    plan.team = (int)(plan.fold > 1 ? plan.line_packs : smaller(plan.line_packs, ROW_TILE_PACKS));
+    plan.tiles = (int)divide_up(plan.line_packs, plan.team);
+    plan.tile_columns = plan.team * lanes;
+    plan.tile_channels = plan.tile_columns / plan.fold;
+
+    int block_lines = SBN_CUDA_THREADS / plan.team;
+    plan.members = block_lines * plan.fold;
+    plan.splits =
+        may_split ? choose_splits(tensors, plan.tiles, divide_up(plan.lines, block_lines), resident)
+                  : 1;
+    plan.step_lines = (int64_t)block_lines * plan.splits;
+    return plan;
+}
+
+/* Packs are aligned to the start of x, so a plane that starts inside one may need one more. */
+static int64_t packs_in_plane(const struct sbn_tensors *tensors, int lanes)
+{
+    const struct sbn_view *x = &tensors->views[SBN_X];
+    bool aligned = (tensors->channels == 1 || x->channel_stride % lanes == 0) &&
+                   (tensors->sizes[1] == 1 || x->strides[1] % lanes == 0);
+    return divide_up(tensors->sizes[0] + (aligned ? 0 : lanes - 1), lanes);
+}
+
+/* A strided tensor is walked as lines of one value. */
+static struct sbn_cuda_plan plan_planes(const struct sbn_tensors *tensors, int lanes, int resident,
+                                        bool may_split)
+{
+    struct sbn_cuda_plan plan = {.fold = 1, .lines = tensors->count, .line_packs = 1, .team = 1};
+    if (tensors->arrangement == SBN_PLANES && tensors->count > 0) {
+        plan.lines = tensors->sizes[1];
+        plan.line_packs = packs_in_plane(tensors, lanes);
+    }
+    int64_t packs = plan.lines * plan.line_packs;
+    while (plan.team < SBN_CUDA_THREADS && plan.team < packs)
+        plan.team *= 2;
+    /* With channels to spare, give each thread enough to keep several loads in flight. */
+    while (plan.team > 1 && packs / plan.team < SBN_CUDA_PACKS_IN_FLIGHT &&
+           tensors->channels * plan.team / SBN_CUDA_THREADS >= 2 * resident)
+        plan.team /= 2;
+
+    plan.members = plan.team;
+    plan.tile_columns = plan.tile_channels = SBN_CUDA_THREADS / plan.team;
+    plan.tiles = (int)divide_up(tensors->channels, plan.tile_channels);
+    plan.splits =
+        may_split ? choose_splits(tensors, plan.tiles, divide_up(packs, plan.team), resident) : 1;
+    int64_t step = (int64_t)plan.team * plan.splits;
+    plan.step_lines = step / plan.line_packs;
+    plan.step_packs = step % plan.line_packs;
+    return plan;
+}
+
+struct sbn_cuda_plan sbn_cuda_make_plan(const struct sbn_tensors *tensors, int multiprocessors,
+                                        bool may_split)
+{
+    int lanes = SBN_CUDA_PACK_BYTES / sbn_dtype_size(tensors->dtype);
+    int resident = multiprocessors * SBN_CUDA_BLOCKS_PER_MULTIPROCESSOR;
+    if (tensors->arrangement == SBN_ROWS)
+        return plan_rows(tensors, lanes, resident, may_split);
+    return plan_planes(tensors, lanes, resident, may_split);
+}

@@ -1,0 +1,34 @@
+/* How a call is spread over the GPU.
+ *
+ * A thread takes one pack at a time: 16 bytes of a line, which is a plane or a row. A block takes a
+ * tile of channels. Where the tiles alone would leave multiprocessors idle, each is split among
+ * several blocks. The plan depends on shapes and strides but not on addresses, so sums repeat bit
+ * for bit. */
+#pragma once
+
+#include "kernels/tensors.h"
+
+enum {
+    SBN_CUDA_THREADS = 256,
+    SBN_CUDA_BLOCKS_PER_MULTIPROCESSOR = 2,
+    SBN_CUDA_PACK_BYTES = 16,
+    SBN_CUDA_PACKS_IN_FLIGHT = 4,
+    /* What the workspace has room for, when tiles are split. */
+    SBN_CUDA_MAX_SPLIT_TILES = 2048,
+    SBN_CUDA_MAX_PARTIAL_SUMS = 131072,
+};
+
+struct sbn_cuda_plan {
+    int tiles, splits;
+    int tile_channels;
+    int tile_columns; /* more than the channels where rows are folded */
+    int team;         /* planes: the threads of a channel; rows: the threads across a line */
+    int members;      /* the sums that a block holds for each channel */
+    int fold;         /* rows in a line */
+    int64_t lines, line_packs;
+    int64_t step_lines, step_packs; /* from one of a thread's packs to its next */
+};
+
+/* The workspace is needed to split tiles. */
+struct sbn_cuda_plan sbn_cuda_make_plan(const struct sbn_tensors *tensors, int multiprocessors,
+                                        bool may_split);

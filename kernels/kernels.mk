@@ -1,0 +1,35 @@
+X86_SOURCES := kernels/cpu/avx2.c kernels/cpu/avx512.c
+IS_X86 := $(filter x86_64-%,$(shell $(CC) -dumpmachine 2>/dev/null))
+KERNELS := $(call objects,$(filter-out $(if $(IS_X86),,$(X86_SOURCES)), \
+                                       $(wildcard kernels/*.c kernels/cpu/*.c kernels/cuda/*.c)))
+
+AVX2_FLAGS := -mavx2 -mfma -mf16c
+AVX512_FLAGS := $(AVX2_FLAGS) -mavx512f -mavx512bw -mavx512dq -mavx512vl -mbmi2
+$(BUILD)/obj/kernels/cpu/portable.o: FILE_FLAGS := -ffp-contract=fast -Wno-psabi
+$(BUILD)/obj/kernels/cpu/avx2.o: FILE_FLAGS := -ffp-contract=fast $(AVX2_FLAGS)
+$(BUILD)/obj/kernels/cpu/avx512.o: FILE_FLAGS := -ffp-contract=fast $(AVX512_FLAGS)
+
+ifneq ($(NVCC),)
+CUDA_HOME := $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
+CUDA_INCLUDES := $(if $(filter /usr,$(CUDA_HOME)),,-isystem $(CUDA_HOME)/include)
+CUDA_LIBS := $(addprefix -L,$(firstword $(wildcard $(CUDA_HOME)/lib64 $(CUDA_HOME)/lib))) \
+             -lcudart_static -ldl -lrt
+
+# Machine code for each generation that this nvcc knows, and PTX for those to come.
+ifndef CUDA_ARCHS
+CUDA_ARCHS := $(filter $(subst compute_,,$(shell $(NVCC) --list-gpu-arch)),70 75 80 90 100 120)
+endif
+OLDEST_ARCH := $(firstword $(CUDA_ARCHS))
+NVCC_FLAGS = -std=c++17 -O2 --threads 0 -Wno-deprecated-gpu-targets \
+             $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
+             -gencode arch=compute_$(OLDEST_ARCH),code=compute_$(OLDEST_ARCH) -Xfatbin -compress-all \
+             -Xcompiler -fPIC,-fno-exceptions,-fno-threadsafe-statics,-fno-gnu-unique \
+             $(if $(WERROR),-Werror all-warnings)
+
+# The compiler's report on registers and spills stays beside the object, for a test to read.
+$(BUILD)/obj/%.o: %.cu $(SETTINGS)
+	@mkdir -p $(@D)
+	@echo "  NVCC  $< ($(CUDA_ARCHS:%=sm_%))"
+	$(Q)$(NVCC) $(INCLUDES) $(NVCC_FLAGS) -Xptxas -v -MMD -MP -c $< -o $@ 2> $(@:.o=.ptxas) || \
+	    { grep -v 'ptxas info\|stack frame' $(@:.o=.ptxas); exit 1; }
+endif
