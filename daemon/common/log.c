@@ -1,0 +1,29 @@
+#include "daemon/common/log.h"
+
+#include "proto/limits.h"
+#include "proto/text.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+static enum log_level lowest;
+
+void log_from(enum log_level level)
+{
+    lowest = level;
+}
+
+void log_line(enum log_level level, const char *format, ...)
+{
+    static const char *const labels[] = {"", "warning: ", "error: "};
+    if (level < lowest)
+        return;
+    char text[SBN_TEXT_MAX + 256], printable[sizeof text];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "%s: %s%s\n", program_invocation_short_name, labels[level],
+            sbn_printable(printable, sizeof printable, text));
+}

@@ -1,0 +1,33 @@
+/* How failures, logs and reports name ranks and requests. */
+#pragma once
+
+#include "proto/clock.h"
+#include "proto/segment.h"
+
+#include <stdbool.h>
+
+/* A wait that lasts this long is logged. */
+#define STALL_WARNING_AFTER (10 * SBN_SECOND)
+
+struct rank_set {
+    int count;
+    bool has[SBN_MAX_NODE_RANKS];
+};
+
+void rank_set_add(struct rank_set *set, int rank);
+
+/* Appends "rank 3" or "ranks 0-2, 5". */
+void append_ranks(struct sbn_error *sentence, const struct rank_set *set);
+
+/* Appends "rank 3 (pid 4711 on node-a)". */
+void append_process(struct sbn_error *sentence, int rank, int pid, const char *host);
+
+/* "forward", "backward" or "sit-out". */
+const char *operation_name(uint32_t operation);
+
+/* The layer's name, made printable, even if the header is torn. */
+enum { PRINTABLE_LAYER_SIZE = 4 * SBN_LAYER_MAX };
+const char *printable_layer(const struct sbn_header *request, char out[PRINTABLE_LAYER_SIZE]);
+
+/* Appends `forward of layer "bn1"`. */
+void append_request(struct sbn_error *sentence, const struct sbn_header *request);

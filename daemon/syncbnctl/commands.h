@@ -1,0 +1,19 @@
+/* syncbnctl's commands. Each returns the exit status. */
+#pragma once
+
+#include <stdbool.h>
+
+enum { EXIT_USAGE = 64, EXIT_DOWN = 2 };
+
+struct settings {
+    const char *socket; /* NULL: as the client library chooses */
+    double timeout;
+    bool json;
+    int ranks;
+    char **command;
+};
+
+int command_run(const struct settings *settings);
+int command_new_id(const struct settings *settings);
+int command_health(const struct settings *settings);
+int command_status(const struct settings *settings);

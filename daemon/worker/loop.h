@@ -1,0 +1,7 @@
+/* The worker's one loop, which owns progress and deadlines. */
+#pragma once
+
+#include "daemon/worker/hub.h"
+
+/* Serves exchanges until the group fails or the daemon goes, and says which in `failure`. */
+void loop_run(struct hub *hub, struct sbn_error *failure);
