@@ -1,0 +1,92 @@
+#include "client/exchange.h"
+
+#include "client/gpu.h"
+#include "proto/atomic.h"
+#include "proto/handshake.h"
+#include "proto/text.h"
+
+#include <string.h>
+
+sbn_status sbn_exchange_allowed(const syncbn_group *group)
+{
+    sbn_status status = sbn_group_usable(group);
+    if (!status && group->pending.operation)
+        return client_fail(SBN_ERR_STATE, "an exchange is posted already; call %s first",
+                           group->pending.operation == SBN_OP_MOMENTS ? "syncbn_reduce_wait"
+                                                                      : "syncbn_sum_wait");
+    return status;
+}
+
+sbn_status sbn_make_request(struct sbn_header *request, enum sbn_operation operation,
+                            const char *layer, size_t channels, double eps)
+{
+    if (!layer)
+        return client_fail(SBN_ERR_ARGUMENT,
+                           "the layer's name is NULL; ranks need it to tell layers apart");
+    size_t length = strnlen(layer, SBN_LAYER_MAX);
+    if (length == SBN_LAYER_MAX)
+        return client_fail(SBN_ERR_LIMIT, "the layer's name has %zu bytes; the limit is %d",
+                           strlen(layer), SBN_LAYER_MAX - 1);
+    if (channels == 0)
+        return client_fail(SBN_ERR_ARGUMENT, "layer \"%s\" has 0 channels; it needs at least 1",
+                           SBN_PRINTABLE(layer));
+    if (channels > SBN_MAX_CHANNELS)
+        return client_fail(SBN_ERR_LIMIT, "layer \"%s\" has %zu channels; the limit is %d",
+                           SBN_PRINTABLE(layer), channels, SBN_MAX_CHANNELS);
+    if (!(eps >= 0) || isinf(eps))
+        return client_fail(SBN_ERR_ARGUMENT,
+                           "layer \"%s\" has an eps of %g; it must be finite and not negative",
+                           SBN_PRINTABLE(layer), eps);
+    *request = (struct sbn_header){.operation = operation,
+                                   .channels = (uint32_t)channels,
+                                   .layer_length = (uint32_t)length,
+                                   .eps = operation == SBN_OP_MOMENTS ? eps : 0};
+    memcpy(request->layer, layer, length);
+    return SBN_OK;
+}
+
+sbn_status sbn_exchange_reject(syncbn_group *group)
+{
+    struct sbn_error why = *sbn_thread_error();
+    /* The worker takes the count as this rank's at its next exchange, so earlier ones must be done.
+     */
+    if (!sbn_gpu_drain(group))
+        sbn_reject(group->segment, &why, group->doorbell);
+    *sbn_thread_error() = why;
+    return why.status;
+}
+
+sbn_status sbn_exchange_begin(syncbn_group *group, const struct sbn_header *request,
+                              struct sbn_slot **slot)
+{
+    sbn_status status = sbn_gpu_drain(group);
+    if (!status)
+        status = sbn_group_failure(group);
+    if (status)
+        return status;
+    group->pending.operation = request->operation;
+    group->pending.channels = request->channels;
+    group->pending.sequence = sbn_load(&group->segment->rank.posted) + 1;
+    *slot = sbn_request_slot(group->segment, group->pending.sequence);
+    memcpy(&(*slot)->header, request, sbn_header_size(request));
+    return SBN_OK;
+}
+
+void sbn_exchange_post(syncbn_group *group)
+{
+    sbn_post(group->segment, group->pending.sequence, group->doorbell);
+    group->pending.deadline = sbn_exchange_deadline(group);
+}
+
+sbn_status sbn_exchange_await(syncbn_group *group, uint64_t sequence, uint64_t deadline)
+{
+    if (sbn_await_reply(group->segment, sequence, deadline))
+        return SBN_OK;
+    return sbn_is_broken(group->segment) ? sbn_group_failure(group) : sbn_group_time_out(group);
+}
+
+sbn_status sbn_exchange_wait(syncbn_group *group)
+{
+    group->pending.operation = 0;
+    return sbn_exchange_await(group, group->pending.sequence, group->pending.deadline);
+}

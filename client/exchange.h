@@ -1,0 +1,32 @@
+/* One exchange, from the host. */
+#pragma once
+
+#include "client/group.h"
+
+/* Whether a collective call may start: the group is usable, with no exchange pending. */
+sbn_status sbn_exchange_allowed(const syncbn_group *group);
+
+/* Checks the arguments that every exchange has, and makes a header with no count and no arrays. */
+sbn_status sbn_make_request(struct sbn_header *request, enum sbn_operation operation,
+                            const char *layer, size_t channels, double eps);
+
+/* Records that a collective call ends in this thread's last error, so that ranks that made the same
+ * call properly do not wait for this one. Returns that error. */
+sbn_status sbn_exchange_reject(syncbn_group *group);
+
+/* Waits for the group's CUDA work, and gives the slot for the payload, with `request` in it. */
+sbn_status sbn_exchange_begin(syncbn_group *group, const struct sbn_header *request,
+                              struct sbn_slot **slot);
+
+void sbn_exchange_post(syncbn_group *group);
+
+/* Waits for the pending exchange. The reply is in the segment until the next post. */
+sbn_status sbn_exchange_wait(syncbn_group *group);
+
+/* Waits for the reply to an exchange that is posted already. */
+sbn_status sbn_exchange_await(syncbn_group *group, uint64_t sequence, uint64_t deadline);
+
+static inline uint64_t sbn_exchange_deadline(const syncbn_group *group)
+{
+    return sbn_now() + group->timeout_ns + SBN_GRACE;
+}

@@ -1,0 +1,87 @@
+/* How a group comes to have failed, and stays so. */
+#include "client/group.h"
+
+#include "client/gpu.h"
+#include "proto/atomic.h"
+#include "proto/handshake.h"
+#include "proto/text.h"
+
+#include <sched.h>
+
+sbn_status sbn_group_usable(const syncbn_group *group)
+{
+    if (!group)
+        return client_fail(SBN_ERR_ARGUMENT, "the group is NULL; join one first");
+    if (group->inherited)
+        return client_fail(
+            SBN_ERR_STATE,
+            "the group belongs to the process that joined it, not to a forked child");
+    return SBN_OK;
+}
+
+void sbn_group_abandon(syncbn_group *group, const struct sbn_error *why)
+{
+    if (sbn_is_broken(group->segment))
+        return;
+    if (!__atomic_exchange_n(&group->abandoned, true, __ATOMIC_SEQ_CST))
+        sbn_abandon(group->segment, why, group->doorbell);
+    /* Another thread may be a few stores from done. */
+    while (!sbn_load(&group->segment->rank.abandoned))
+        sched_yield();
+}
+
+static void describe_timeout(const syncbn_group *group, struct sbn_error *error)
+{
+    sbn_error_set(
+        error, SBN_ERR_TIMEOUT,
+        "the daemon at %s neither answered an exchange nor named a cause within %g s; see "
+        "whether syncbnd-worker is stopped",
+        SBN_PRINTABLE(group->daemon.address.sun_path), sbn_seconds(group->timeout_ns));
+}
+
+sbn_status sbn_group_failure(syncbn_group *group)
+{
+    const struct sbn_segment *segment = group->segment;
+    if (!group->failure.status) {
+        if (!sbn_is_broken(segment))
+            return SBN_OK;
+        /* The worker's verdict may only be an echo of this rank's own news, so that comes first. */
+        if (sbn_load(&segment->rank.gpu_timed_out))
+            describe_timeout(group, &group->failure);
+        else if (sbn_load(&segment->rank.abandoned))
+            sbn_error_import(&group->failure, &segment->abandonment);
+        else
+            sbn_error_import(&group->failure, &segment->failure);
+    }
+    *sbn_thread_error() = group->failure;
+    return group->failure.status;
+}
+
+sbn_status sbn_group_break(syncbn_group *group)
+{
+    sbn_group_abandon(group, sbn_thread_error());
+    return sbn_group_failure(group);
+}
+
+sbn_status sbn_group_time_out(syncbn_group *group)
+{
+    describe_timeout(group, sbn_thread_error());
+    return sbn_group_break(group);
+}
+
+void syncbn_abort(syncbn_group *group, const char *reason)
+{
+    if (!group || group->inherited)
+        return;
+    struct sbn_error why;
+    sbn_error_set(&why, SBN_ERR_ABORTED, "aborted: %s", reason ? reason : "no reason given");
+    sbn_group_abandon(group, &why);
+}
+
+syncbn_status syncbn_check(syncbn_group *group)
+{
+    sbn_status status = sbn_group_usable(group);
+    if (!status)
+        status = sbn_gpu_drain(group);
+    return sbn_public(status ? status : sbn_group_failure(group));
+}

@@ -1,0 +1,20 @@
+/* The client's CUDA side: client/cuda, or no_gpu.c in a build without nvcc. */
+#pragma once
+
+#include "client/group.h"
+#include "client/layer_arguments.h"
+
+/* Binds the group to the current device and sets it up there, unless that is done. */
+sbn_status sbn_gpu_attach(syncbn_group *group);
+
+/* Checks that a call can run, and attaches the group if the call needs it. Enqueues nothing. */
+sbn_status sbn_gpu_admit(syncbn_group *group, const struct sbn_layer *layer, void *stream);
+
+/* Enqueues a call that was admitted. */
+sbn_status sbn_gpu_run(syncbn_group *group, const struct sbn_layer_call *call, void *stream);
+
+/* Waits until no kernel of the group is queued or running. */
+sbn_status sbn_gpu_drain(syncbn_group *group);
+
+/* Drains, and frees what attaching made. */
+void sbn_gpu_release(syncbn_group *group);

@@ -1,0 +1,56 @@
+/* A rank's handle on its group. */
+#pragma once
+
+#include "client/error.h"
+#include "proto/clock.h"
+#include "proto/endpoint.h"
+#include "proto/segment.h"
+
+#include <pthread.h>
+
+/* The daemon enforces the timeout, since it knows whom to name. A rank waits this much longer, in
+ * case the daemon itself is stuck. */
+#define SBN_GRACE (1 * SBN_SECOND)
+
+struct syncbn_group {
+    int rank, size;
+    uint64_t timeout_ns;
+
+    /* Owned by the group. In a forked child the descriptors are closed and the mapping is absent.
+     */
+    struct sbn_endpoint daemon;
+    struct sbn_segment *segment;
+    int segment_file;
+    int doorbell;
+    pthread_t watcher;   /* sleeps on the socket, and ends this rank's waits if the daemon goes */
+    struct sbn_gpu *gpu; /* NULL until the first CUDA call */
+
+    struct {
+        enum sbn_operation operation; /* 0 unless an exchange is posted and not yet waited for */
+        uint32_t channels;
+        uint64_t sequence;
+        uint64_t deadline;
+    } pending;
+
+    bool leaving;             /* tells the watcher that a hang-up is no failure */
+    bool abandoned;           /* set once, by any thread */
+    struct sbn_error failure; /* the first that a call returned */
+
+    bool inherited;
+    syncbn_group *next; /* among this process's groups */
+};
+
+/* Whether calls may use the group at all. */
+sbn_status sbn_group_usable(const syncbn_group *group);
+
+/* Gives the group up, unless it is broken already. Any thread. */
+void sbn_group_abandon(syncbn_group *group, const struct sbn_error *why);
+
+/* The group's failure so far, if any. Does not wait. */
+sbn_status sbn_group_failure(syncbn_group *group);
+
+/* Gives the group up because of this thread's last error, and returns the group's first failure. */
+sbn_status sbn_group_break(syncbn_group *group);
+
+/* The same, because a reply is overdue. */
+sbn_status sbn_group_time_out(syncbn_group *group);

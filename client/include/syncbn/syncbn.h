@@ -1,0 +1,231 @@
+/* syncbn: batch normalization across processes, equal to one process on the whole batch.
+ *
+ * Processes join a group through their node's syncbnd. Calls marked "collective" are made by every
+ * rank, in the same order. A group belongs to one thread at a time, and different groups are
+ * independent. The library never prints or exits, and allocates nothing per exchange.
+ *
+ * When an exchange fails, it fails on every rank with the same cause, and so does every later one:
+ * leave the group. A collective call with a bad argument fails on its own rank. If every rank's
+ * call was bad, the group goes on; if not, the other ranks fail too and are told why.
+ *
+ * Start every struct from zeros, or from its init function where it has one. */
+#ifndef SYNCBN_SYNCBN_H
+#define SYNCBN_SYNCBN_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define SYNCBN_VERSION "0.1.0"
+
+#define SYNCBN_ID_MAX 256    /* bytes, with the terminator */
+#define SYNCBN_LAYER_MAX 256 /* bytes in a layer's name, with the terminator */
+#define SYNCBN_MAX_CHANNELS 65536
+#define SYNCBN_MAX_DIMS 8
+
+/* Errors */
+
+typedef enum {
+    SYNCBN_OK = 0,
+    SYNCBN_ERR_ARGUMENT, /* an argument or environment variable is wrong */
+    SYNCBN_ERR_LIMIT,    /* a size is past a limit */
+    SYNCBN_ERR_STATE,    /* the call is out of order, or in a forked child */
+    SYNCBN_ERR_SYSTEM,   /* out of memory, descriptors or threads */
+    SYNCBN_ERR_DAEMON,   /* the daemon cannot be reached, or has gone */
+    SYNCBN_ERR_VERSION,  /* the daemon cannot serve this library's protocol */
+    SYNCBN_ERR_REFUSED,  /* the rank is taken, or the group has another size */
+    SYNCBN_ERR_MISMATCH, /* ranks asked for different things */
+    SYNCBN_ERR_TOO_FEW,  /* the whole group holds one value a channel */
+    SYNCBN_ERR_TIMEOUT,
+    SYNCBN_ERR_PEER,     /* another rank left, died, aborted or made a bad call */
+    SYNCBN_ERR_ABORTED,  /* this rank called syncbn_abort */
+    SYNCBN_ERR_PROTOCOL, /* a malformed message or segment */
+    SYNCBN_ERR_CUDA,     /* a CUDA call failed, or this build has no CUDA */
+} syncbn_status;
+
+/* This thread's last failure, as a sentence. It is valid until the thread's next failure. */
+const char *syncbn_last_error(void);
+
+/* A few words for a code. Any thread. */
+const char *syncbn_status_name(syncbn_status status);
+
+/* Groups */
+
+typedef struct syncbn_group syncbn_group;
+
+typedef struct {
+    const char *socket; /* NULL: SYNCBN_SOCKET, or else /run/syncbn/syncbnd.sock */
+    double timeout; /* seconds for the join and each exchange; 0: SYNCBN_TIMEOUT, or else 1,800 */
+    uint64_t reserved[8];
+} syncbn_options;
+
+/* Makes a group's id, for one process to hand to the others. Whoever knows it may join. */
+syncbn_status syncbn_new_id(char id[SYNCBN_ID_MAX]);
+
+/* Returns when all `size` ranks have joined. `options` may be NULL. On failure, *group is NULL. */
+syncbn_status syncbn_join(syncbn_group **group, const char *id, int rank, int size,
+                          const syncbn_options *options);
+
+/* Joins SYNCBN_GROUP, with the rank and size that torchrun, syncbnctl, mpirun or srun set. */
+syncbn_status syncbn_join_env(syncbn_group **group);
+
+/* Any thread. Both are -1 for NULL. */
+int syncbn_rank(const syncbn_group *group);
+int syncbn_size(const syncbn_group *group);
+
+/* Waits for the CUDA work that the group has enqueued, and returns the group's failure, if any. */
+syncbn_status syncbn_check(syncbn_group *group);
+
+/* Fails the group: this rank's wait ends, and the others are told `reason`. Any thread, at any time
+ * before syncbn_leave, but not a signal handler. */
+void syncbn_abort(syncbn_group *group, const char *reason);
+
+/* Waits for the group's CUDA work and frees the group, which may be NULL. Other ranks fail only if
+ * they go on to an exchange that this one never posted. */
+void syncbn_leave(syncbn_group *group);
+
+/* Exchanges
+ *
+ * These are collective and take host memory. `layer` names the call: ranks must agree in it, and in
+ * the operation, the channel count and eps. An output is written only on success, and may be the
+ * same array as an input. */
+
+/* `sum` and `sumsq` are those of x - shift over `count` values a channel. `shift` may be NULL for
+ * plain sums, which lose precision where the mean is far larger than the deviation. With a count of
+ * 0, no array is read. */
+typedef struct {
+    size_t channels;
+    uint64_t count;
+    const double *sum, *sumsq, *shift;
+} syncbn_moments;
+
+/* `variance` is biased, and may be NULL. A channel that is not finite has an `invstd` of NaN. */
+typedef struct {
+    uint64_t count;
+    double *mean, *invstd, *variance;
+} syncbn_stats;
+
+/* For a backward pass, `sum` is that of dy and `dot` that of dy (x - mean). `dot` may be NULL for
+ * zeros, so this also adds up any vector. With a count of 0, so may `sum`. */
+typedef struct {
+    size_t channels;
+    uint64_t count;
+    const double *sum, *dot;
+} syncbn_sums;
+
+/* `dot` may be NULL. */
+typedef struct {
+    uint64_t count;
+    double *sum, *dot;
+} syncbn_totals;
+
+/* Each returns when every rank has posted. */
+syncbn_status syncbn_reduce(syncbn_group *group, const char *layer, const syncbn_moments *local,
+                            double eps, syncbn_stats *global);
+syncbn_status syncbn_sum(syncbn_group *group, const char *layer, const syncbn_sums *local,
+                         syncbn_totals *global);
+
+/* The same in two halves, to work in between. A post copies its input and does not wait for the
+ * other ranks. Its wait must come before the group's next collective call. */
+syncbn_status syncbn_reduce_post(syncbn_group *group, const char *layer,
+                                 const syncbn_moments *local, double eps);
+syncbn_status syncbn_reduce_wait(syncbn_group *group, syncbn_stats *global);
+syncbn_status syncbn_sum_post(syncbn_group *group, const char *layer, const syncbn_sums *local);
+syncbn_status syncbn_sum_wait(syncbn_group *group, syncbn_totals *global);
+
+/* The whole layer */
+
+typedef enum { SYNCBN_FLOAT32 = 1, SYNCBN_FLOAT64, SYNCBN_FLOAT16, SYNCBN_BFLOAT16 } syncbn_dtype;
+typedef enum { SYNCBN_CHANNELS_FIRST, SYNCBN_CHANNELS_LAST } syncbn_layout;
+typedef enum { SYNCBN_HOST, SYNCBN_CUDA } syncbn_device;
+
+/* As `momentum`: the running statistics are the plain average of all batches so far. */
+#define SYNCBN_CUMULATIVE (-1.0)
+
+/* Each array has one element a channel, and lives on the batch's device. */
+typedef struct {
+    const char *name;
+    size_t channels;
+    bool training; /* if not, the running statistics normalize and nothing is exchanged */
+    bool relu;     /* applied last, after the residual */
+    double eps;
+    double momentum;
+
+    syncbn_dtype parameter_dtype; /* 0: fp64 for an fp64 batch, and otherwise fp32 */
+    const void *weight, *bias;    /* either may be NULL */
+
+    syncbn_dtype running_dtype;       /* 0: as the parameters */
+    void *running_mean, *running_var; /* in training, both may be NULL */
+    int64_t *num_batches_tracked;     /* one number; may be NULL, except for SYNCBN_CUMULATIVE */
+} syncbn_layer;
+
+/* A layer in training, with eps 1e-5, momentum 0.1 and no arrays. It keeps the pointer `name`. */
+syncbn_layer syncbn_layer_init(const char *name, size_t channels);
+
+/* What the tensors of one call have in common. Ranks may differ in all of it but the channels. */
+typedef struct {
+    syncbn_dtype dtype;
+    int dims;                       /* from 2 */
+    int64_t sizes[SYNCBN_MAX_DIMS]; /* N, C and the rest, in either layout; a size of 0 is empty */
+    syncbn_layout layout;           /* of the tensors that have no strides */
+    syncbn_device device;
+    void *stream; /* a cudaStream_t of the current device */
+} syncbn_batch;
+
+/* `strides` count elements, in the order of `sizes`. NULL means dense, in the batch's layout. */
+typedef struct {
+    const void *data;
+    const int64_t *strides;
+} syncbn_input;
+
+/* An output may be the very same tensor as an input, but may not overlap one in any other way. */
+typedef struct {
+    void *data;
+    const int64_t *strides;
+} syncbn_output;
+
+typedef struct {
+    syncbn_input x;
+    syncbn_input residual; /* optional; added after normalizing */
+    syncbn_output y;
+    double *saved; /* in training, 2 C values for backward: the means, then the invstds */
+} syncbn_forward_args;
+
+typedef struct {
+    syncbn_input x;
+    syncbn_input y; /* only with `relu` */
+    syncbn_input grad_y;
+    const double *saved; /* only in training */
+
+    /* All optional. The last two are of this rank's batch alone, in the parameters' dtype. */
+    syncbn_output grad_x;
+    syncbn_output grad_residual;
+    void *grad_weight, *grad_bias;
+} syncbn_backward_args;
+
+/* In training these are collective, even for an empty batch or when no gradient is wanted. In eval,
+ * `group` may be NULL.
+ *
+ * On the host they return when done. On CUDA they enqueue two kernels and return, and may be
+ * captured in a graph; the group's first exchange on CUDA waits, as do all where ranks share a GPU.
+ * A failure on the GPU fills the results with NaN, and is returned by the group's next call.
+ *
+ * A failure leaves the running statistics alone. */
+syncbn_status syncbn_forward(syncbn_group *group, const syncbn_layer *layer,
+                             const syncbn_batch *batch, const syncbn_forward_args *args);
+syncbn_status syncbn_backward(syncbn_group *group, const syncbn_layer *layer,
+                              const syncbn_batch *batch, const syncbn_backward_args *args);
+
+/* Binds the group to the current CUDA device and sets it up there, as its first CUDA call would.
+ * Call it before a capture that holds that first call. Not collective. */
+syncbn_status syncbn_prepare_cuda(syncbn_group *group);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,116 @@
+/* The whole layer: its entry points, and its course on the host. */
+#include "client/environment.h"
+#include "client/exchange.h"
+#include "client/gpu.h"
+#include "kernels/cpu/passes.h"
+
+syncbn_layer syncbn_layer_init(const char *name, size_t channels)
+{
+    return (syncbn_layer){
+        .name = name, .channels = channels, .training = true, .eps = 1e-5, .momentum = 0.1};
+}
+
+static void store_statistics(const struct sbn_layer *layer, struct sbn_slot *reply)
+{
+    uint32_t channels = layer->tensors.channels;
+    const double *mean = sbn_array(reply, channels, SBN_MEAN);
+    const double *invstd = sbn_array(reply, channels, SBN_INVSTD);
+    const double *variance = sbn_array(reply, channels, SBN_VARIANCE);
+    struct sbn_update update = sbn_update_of(layer, reply->header.count);
+    for (int c = 0; c < layer->tensors.channels; c++)
+        sbn_store_statistics(layer, update, c, mean[c], invstd[c], variance[c]);
+    if (layer->batches)
+        ++*layer->batches;
+}
+
+/* The kernels work in the segment itself. */
+static sbn_status train_on_host(syncbn_group *group, const struct sbn_cpu_kernels *kernels,
+                                const struct sbn_layer_call *call)
+{
+    const struct sbn_layer *layer = &call->layer;
+    uint32_t channels = call->request.channels;
+    struct sbn_slot *request;
+    sbn_status status = sbn_exchange_begin(group, &call->request, &request);
+    if (status)
+        return status;
+    double *sum = sbn_array(request, channels, SBN_SUM);
+    if (layer->backward)
+        sbn_cpu_backward_sums(kernels, layer, sum, sbn_array(request, channels, SBN_DOT));
+    else if (layer->tensors.count > 0)
+        sbn_cpu_moments(kernels, layer, sum, sbn_array(request, channels, SBN_SUMSQ),
+                        sbn_array(request, channels, SBN_SHIFT));
+
+    sbn_exchange_post(group);
+    status = sbn_exchange_wait(group);
+    if (status)
+        return status;
+
+    struct sbn_slot *reply = &group->segment->reply;
+    if (layer->backward) {
+        sbn_cpu_transform(kernels, layer, sbn_array(reply, channels, SBN_SUM),
+                          sbn_array(reply, channels, SBN_DOT), reply->header.count);
+    } else {
+        store_statistics(layer, reply);
+        sbn_cpu_transform(kernels, layer, NULL, NULL, 0);
+    }
+    return SBN_OK;
+}
+
+static void evaluate_on_host(const struct sbn_cpu_kernels *kernels, const struct sbn_layer *layer)
+{
+    if (sbn_needs_reduce(layer))
+        sbn_cpu_backward_sums(kernels, layer, NULL, NULL);
+    sbn_cpu_transform(kernels, layer, NULL, NULL, 0);
+}
+
+/* `described` is what came of checking the arguments. */
+static sbn_status run_layer(syncbn_group *group, const syncbn_layer *layer,
+                            const syncbn_batch *batch, const struct sbn_layer_call *call,
+                            sbn_status described)
+{
+    bool collective = layer ? layer->training : group != NULL;
+    sbn_status status = SBN_OK;
+    if (collective)
+        status = sbn_exchange_allowed(group);
+    else if (group)
+        status = sbn_group_usable(group);
+    if (status)
+        return status;
+
+    const struct sbn_cpu_kernels *kernels = NULL;
+    status = described;
+    if (!status)
+        status = batch->device == SYNCBN_CUDA ? sbn_gpu_admit(group, &call->layer, batch->stream)
+                                              : sbn_choose_cpu_kernels(&kernels);
+    if (status)
+        return collective ? sbn_exchange_reject(group) : status;
+
+    if (batch->device == SYNCBN_CUDA)
+        return sbn_gpu_run(group, call, batch->stream);
+    if (collective)
+        return train_on_host(group, kernels, call);
+    evaluate_on_host(kernels, &call->layer);
+    return SBN_OK;
+}
+
+syncbn_status syncbn_forward(syncbn_group *group, const syncbn_layer *layer,
+                             const syncbn_batch *batch, const syncbn_forward_args *args)
+{
+    struct sbn_layer_call call;
+    return sbn_public(
+        run_layer(group, layer, batch, &call, sbn_describe_forward(&call, layer, batch, args)));
+}
+
+syncbn_status syncbn_backward(syncbn_group *group, const syncbn_layer *layer,
+                              const syncbn_batch *batch, const syncbn_backward_args *args)
+{
+    struct sbn_layer_call call;
+    return sbn_public(
+        run_layer(group, layer, batch, &call, sbn_describe_backward(&call, layer, batch, args)));
+}
+
+syncbn_status syncbn_prepare_cuda(syncbn_group *group)
+{
+    sbn_status status = sbn_group_usable(group);
+    return sbn_public(status ? status : sbn_gpu_attach(group));
+}

@@ -1,0 +1,17 @@
+/* Checks a layer call's public arguments, and puts them in the kernels' terms. */
+#pragma once
+
+#include "client/error.h"
+#include "kernels/layer.h"
+#include "proto/segment.h"
+
+struct sbn_layer_call {
+    struct sbn_layer layer;
+    struct sbn_header request;
+};
+
+sbn_status sbn_describe_forward(struct sbn_layer_call *call, const syncbn_layer *layer,
+                                const syncbn_batch *batch, const syncbn_forward_args *args);
+
+sbn_status sbn_describe_backward(struct sbn_layer_call *call, const syncbn_layer *layer,
+                                 const syncbn_batch *batch, const syncbn_backward_args *args);

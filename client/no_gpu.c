@@ -1,0 +1,25 @@
+#include "client/gpu.h"
+
+sbn_status sbn_gpu_attach(syncbn_group *group)
+{
+    return client_fail(
+        SBN_ERR_CUDA,
+        "this libsyncbn-client was built without CUDA; build it with nvcc on the PATH");
+}
+
+sbn_status sbn_gpu_admit(syncbn_group *group, const struct sbn_layer *layer, void *stream)
+{
+    return sbn_gpu_attach(group);
+}
+
+sbn_status sbn_gpu_run(syncbn_group *group, const struct sbn_layer_call *call, void *stream)
+{
+    return sbn_gpu_attach(group);
+}
+
+sbn_status sbn_gpu_drain(syncbn_group *group)
+{
+    return SBN_OK;
+}
+
+void sbn_gpu_release(syncbn_group *group) {}

@@ -1,0 +1,158 @@
+/* The exchanges on their own, for callers that bring their own kernels. */
+#include "client/exchange.h"
+
+#include <string.h>
+
+static sbn_status post_arrays(syncbn_group *group, const struct sbn_header *request,
+                              const double *const arrays[SBN_MAX_ARRAYS])
+{
+    struct sbn_slot *slot;
+    sbn_status status = sbn_exchange_begin(group, request, &slot);
+    if (status)
+        return status;
+    for (uint32_t array = 0; array < request->arrays; array++)
+        memcpy(sbn_array(slot, request->channels, array), arrays[array],
+               request->channels * sizeof(double));
+    sbn_exchange_post(group);
+    return SBN_OK;
+}
+
+static sbn_status wait_for_arrays(syncbn_group *group, uint64_t *count,
+                                  double *const arrays[SBN_MAX_ARRAYS])
+{
+    sbn_status status = sbn_exchange_wait(group);
+    if (status)
+        return status;
+    struct sbn_slot *reply = &group->segment->reply;
+    uint32_t channels = group->pending.channels;
+    for (uint32_t array = 0; array < SBN_MAX_ARRAYS; array++) {
+        if (!arrays[array])
+            continue;
+        if (array < reply->header.arrays)
+            memcpy(arrays[array], sbn_array(reply, channels, array), channels * sizeof(double));
+        else
+            memset(arrays[array], 0, channels * sizeof(double));
+    }
+    *count = reply->header.count;
+    return SBN_OK;
+}
+
+static sbn_status check_posted(const syncbn_group *group, enum sbn_operation operation,
+                               const char *post)
+{
+    sbn_status status = sbn_group_usable(group);
+    if (!status && group->pending.operation != operation)
+        return client_fail(SBN_ERR_STATE, "there is nothing to wait for; call %s first", post);
+    return status;
+}
+
+static sbn_status describe_moments(struct sbn_header *request, const char *layer,
+                                   const syncbn_moments *local, double eps)
+{
+    if (!local)
+        return client_fail(SBN_ERR_ARGUMENT, "the local moments are NULL");
+    sbn_status status = sbn_make_request(request, SBN_OP_MOMENTS, layer, local->channels, eps);
+    if (status || local->count == 0)
+        return status;
+    if (!local->sum || !local->sumsq)
+        return client_fail(SBN_ERR_ARGUMENT, "the local moments have a count, but their %s is NULL",
+                           local->sum ? "sumsq" : "sum");
+    request->count = local->count;
+    request->arrays = local->shift ? 3 : 2;
+    return SBN_OK;
+}
+
+static sbn_status check_stats(const syncbn_stats *global)
+{
+    if (!global || !global->mean || !global->invstd)
+        return client_fail(SBN_ERR_ARGUMENT, "the place for the global mean or invstd is NULL");
+    return SBN_OK;
+}
+
+syncbn_status syncbn_reduce_post(syncbn_group *group, const char *layer,
+                                 const syncbn_moments *local, double eps)
+{
+    struct sbn_header request;
+    sbn_status status = sbn_exchange_allowed(group);
+    if (status)
+        return sbn_public(status);
+    if (describe_moments(&request, layer, local, eps))
+        return sbn_public(sbn_exchange_reject(group));
+    return sbn_public(
+        post_arrays(group, &request, (const double *[]){local->sum, local->sumsq, local->shift}));
+}
+
+syncbn_status syncbn_reduce_wait(syncbn_group *group, syncbn_stats *global)
+{
+    sbn_status status = check_posted(group, SBN_OP_MOMENTS, "syncbn_reduce_post");
+    if (!status)
+        status = check_stats(global);
+    if (!status)
+        status = wait_for_arrays(group, &global->count,
+                                 (double *[]){global->mean, global->invstd, global->variance});
+    return sbn_public(status);
+}
+
+syncbn_status syncbn_reduce(syncbn_group *group, const char *layer, const syncbn_moments *local,
+                            double eps, syncbn_stats *global)
+{
+    if (!sbn_exchange_allowed(group) && check_stats(global))
+        return sbn_public(sbn_exchange_reject(group));
+    syncbn_status status = syncbn_reduce_post(group, layer, local, eps);
+    return status ? status : syncbn_reduce_wait(group, global);
+}
+
+static sbn_status describe_sums(struct sbn_header *request, const char *layer,
+                                const syncbn_sums *local)
+{
+    if (!local)
+        return client_fail(SBN_ERR_ARGUMENT, "the local sums are NULL");
+    sbn_status status = sbn_make_request(request, SBN_OP_SUMS, layer, local->channels, 0);
+    if (status)
+        return status;
+    if (!local->sum && (local->count || local->dot))
+        return client_fail(SBN_ERR_ARGUMENT, "the local sums have a %s, but their sum is NULL",
+                           local->count ? "count" : "dot");
+    request->count = local->count;
+    request->arrays = (local->sum != NULL) + (local->dot != NULL);
+    return SBN_OK;
+}
+
+static sbn_status check_totals(const syncbn_totals *global)
+{
+    if (!global || !global->sum)
+        return client_fail(SBN_ERR_ARGUMENT, "the place for the global sum is NULL");
+    return SBN_OK;
+}
+
+syncbn_status syncbn_sum_post(syncbn_group *group, const char *layer, const syncbn_sums *local)
+{
+    struct sbn_header request;
+    sbn_status status = sbn_exchange_allowed(group);
+    if (status)
+        return sbn_public(status);
+    if (describe_sums(&request, layer, local))
+        return sbn_public(sbn_exchange_reject(group));
+    return sbn_public(
+        post_arrays(group, &request, (const double *[]){local->sum, local->dot, NULL}));
+}
+
+syncbn_status syncbn_sum_wait(syncbn_group *group, syncbn_totals *global)
+{
+    sbn_status status = check_posted(group, SBN_OP_SUMS, "syncbn_sum_post");
+    if (!status)
+        status = check_totals(global);
+    if (!status)
+        status =
+            wait_for_arrays(group, &global->count, (double *[]){global->sum, global->dot, NULL});
+    return sbn_public(status);
+}
+
+syncbn_status syncbn_sum(syncbn_group *group, const char *layer, const syncbn_sums *local,
+                         syncbn_totals *global)
+{
+    if (!sbn_exchange_allowed(group) && check_totals(global))
+        return sbn_public(sbn_exchange_reject(group));
+    syncbn_status status = syncbn_sum_post(group, layer, local);
+    return status ? status : syncbn_sum_wait(group, global);
+}

@@ -1,0 +1,73 @@
+#!/bin/sh
+# Usage: packages.sh check|install PURPOSE...
+# Names the packages that the purposes lack. `install` also installs them, on Debian and Ubuntu.
+set -eu
+
+# Purpose, how to look for it, what to look for, Debian's package.
+needs() {
+    cat <<EOF
+build command ${CC:-cc} build-essential
+build header stdio.h libc6-dev
+build command pkg-config pkg-config
+build module libuv libuv1-dev
+build module jansson libjansson-dev
+build module libsodium libsodium-dev
+build header utlist.h uthash-dev
+demo module zlib zlib1g-dev
+demo file ${FASHION_MNIST:-/usr/share/datasets/fashion-mnist}/train-images-idx3-ubyte.gz dataset-fashion-mnist
+test command ${CXX:-g++} g++
+test module cmocka libcmocka-dev
+lint command clang-format clang-format
+lint command clang-tidy clang-tidy
+lint command shellcheck shellcheck
+EOF
+}
+
+is_present() {
+    case $1 in
+    command) command -v "${2%% *}" ;;
+    module) pkg-config --exists "$2" ;;
+    header) echo "#include <$2>" | ${CC:-cc} -E - ;;
+    file) test -e "$2" ;;
+    esac >/dev/null 2>&1
+}
+
+find_missing() {
+    needs | while read -r purpose kind rest; do
+        case " $* " in
+        *" $purpose "*) is_present "$kind" "${rest% *}" || printf ' %s' "${rest##* }" ;;
+        esac
+    done
+}
+
+action=$1
+shift
+missing=$(find_missing "$@")
+[ -n "$missing" ] || exit 0
+
+echo "Missing packages, by Debian's names:$missing" >&2
+if ! command -v apt-get >/dev/null; then
+    echo "Install their equivalents with this system's package manager, and try again." >&2
+    exit 1
+fi
+sudo=
+[ "$(id -u)" = 0 ] || sudo=sudo
+if [ "$action" != install ]; then
+    echo "Install them with: ${sudo:+$sudo }apt-get install$missing" >&2
+    exit 1
+fi
+if [ -n "$sudo" ] && ! command -v sudo >/dev/null; then
+    echo "There is no sudo here. As root, run: apt-get install$missing" >&2
+    exit 1
+fi
+
+# One unreachable source should not stop what the others can supply.
+$sudo apt-get -qq update || true
+# shellcheck disable=SC2086 # the list is meant to be split
+$sudo env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 install -y -q --no-install-recommends $missing
+
+missing=$(find_missing "$@")
+if [ -n "$missing" ]; then
+    echo "Still not found after installing:$missing" >&2
+    exit 1
+fi
