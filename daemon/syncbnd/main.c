@@ -14,7 +14,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-enum { EXIT_USAGE = 2 };
+enum { EXIT_USAGE = 64 };
 
 static const char usage[] =
     "Usage: syncbnd [--socket PATH | --private]\n"

@@ -101,21 +101,21 @@ static bool rest(struct loop *loop, const struct judgement *judgement, uint64_t 
     return sleep_for(loop, longest);
 }
 
-void loop_run(struct hub *hub, struct sbn_error *failure)
+void loop_run(struct hub *hub)
 {
     struct loop loop = {.hub = hub, .last_news = sbn_now()};
+    struct sbn_error failure;
     for (;;) {
         uint64_t now = sbn_now();
         if (hub_observe(hub, now))
             wake_up(&loop, now);
-        struct judgement judgement = round_judge(&hub->round, now, failure);
+        struct judgement judgement = round_judge(&hub->round, now, &failure);
         if (judgement.verdict == VERDICT_FAIL)
-            return;
-        if (judgement.verdict == VERDICT_MERGE) {
+            break;
+        if (judgement.verdict == VERDICT_MERGE)
             hub_serve(hub, judgement.request);
-        } else if (!rest(&loop, &judgement, now)) {
-            sbn_error_set(failure, SBN_ERR_DAEMON, "syncbnd on %s has gone", hub->board->host);
+        else if (!rest(&loop, &judgement, now))
             return;
-        }
     }
+    hub_fail(hub, &failure);
 }

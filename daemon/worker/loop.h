@@ -3,5 +3,5 @@
 
 #include "daemon/worker/hub.h"
 
-/* Serves exchanges until the group fails or the daemon goes, and says which in `failure`. */
-void loop_run(struct hub *hub, struct sbn_error *failure);
+/* Serves exchanges until the group fails, or the daemon goes. Ranks see the latter for themselves. */
+void loop_run(struct hub *hub);

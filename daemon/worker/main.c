@@ -38,11 +38,9 @@ int main(void)
 
     static struct hub hub;
     struct sbn_error failure;
-    if (hub_open(&hub, board, &failure) == SBN_OK) {
-        if (send(WORKER_LINK, "", 1, 0) != 1)
-            return EXIT_FAILURE;
-        loop_run(&hub, &failure);
-    }
-    hub_fail(&hub, &failure);
+    if (hub_open(&hub, board, &failure))
+        hub_fail(&hub, &failure);
+    else if (send(WORKER_LINK, "", 1, 0) == 1)
+        loop_run(&hub);
     return EXIT_SUCCESS;
 }

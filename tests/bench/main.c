@@ -1,0 +1,30 @@
+/* `make bench`. Arguments choose among the parts. */
+#include "tests/bench/bench.h"
+#include "tests/support/daemon.h"
+#include "tests/support/expect.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+int main(int argc, char **argv)
+{
+    static const struct {
+        const char *name;
+        bool (*run)(void);
+    } parts[] = {{"exchange", bench_exchange}, {"kernels", bench_kernels}, {"service", bench_service}};
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    daemon_start(NULL);
+    bool succeeded = true;
+    int ran = 0;
+    for (int i = 0; i < COUNT_OF(parts); i++) {
+        bool chosen = argc == 1;
+        for (int argument = 1; argument < argc; argument++)
+            chosen = chosen || strcmp(argv[argument], parts[i].name) == 0;
+        if (chosen)
+            succeeded = parts[i].run() && succeeded;
+        ran += chosen;
+    }
+    if (ran == 0)
+        fprintf(stderr, "usage: %s [exchange] [kernels] [service]\n", argv[0]);
+    return daemon_finish(NULL) == 0 && succeeded && ran > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,409 @@
+/* The exchange inside a stream: no waiting on the host, graphs, and failures. Rank 0 is on the GPU,
+ * real or simulated, and rank 1 on the host unless a test says otherwise. */
+#include "proto/atomic.h"
+#include "proto/clock.h"
+#include "tests/cuda/gpu.h"
+#include "tests/cuda/hold.h"
+#include "tests/support/daemon.h"
+#include "tests/support/job.h"
+#include "tests/support/process.h"
+#include "tests/support/unit.h"
+
+#include <math.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { CHANNELS = 4 };
+enum milestone { STARTED, READY, DONE };
+
+/* In memory that host and GPU both reach. A rank has one image, with one level in every channel. */
+struct state {
+    double x[CHANNELS], y[CHANNELS], grad_y[CHANNELS], grad_x[CHANNELS], saved[2 * CHANNELS];
+    double running_mean[CHANNELS], running_var[CHANNELS];
+    int64_t batches;
+    uint64_t release;
+};
+
+static struct state *state_of_rank;
+static syncbn_device device_of_rank;
+
+static void set_level(double level)
+{
+    for (int c = 0; c < CHANNELS; c++)
+        state_of_rank->x[c] = level;
+}
+
+static struct state *enter(const struct rank *self, bool on_gpu)
+{
+    device_of_rank = on_gpu ? SYNCBN_CUDA : SYNCBN_HOST;
+    if (on_gpu)
+        EXPECT_CUDA(cudaMallocHost((void **)&state_of_rank, sizeof *state_of_rank));
+    else
+        state_of_rank = allocate(1, sizeof *state_of_rank);
+    *state_of_rank = (struct state){.grad_y = {self->rank}};
+    set_level(self->rank ? 4 : 0);
+    return state_of_rank;
+}
+
+static syncbn_status pass(const struct rank *self, bool backward, cudaStream_t stream)
+{
+    struct state *state = state_of_rank;
+    syncbn_layer layer = syncbn_layer_init("bn", CHANNELS);
+    layer.eps = 12;
+    layer.momentum = SYNCBN_CUMULATIVE;
+    layer.running_mean = state->running_mean;
+    layer.running_var = state->running_var;
+    layer.num_batches_tracked = &state->batches;
+    syncbn_batch batch = {.dtype = SYNCBN_FLOAT64, .dims = 2, .sizes = {1, CHANNELS}, .device = device_of_rank, .stream = stream};
+    if (!backward)
+        return syncbn_forward(self->group, &layer, &batch, &(syncbn_forward_args){.x.data = state->x, .y.data = state->y, .saved = state->saved});
+    return syncbn_backward(self->group, &layer, &batch,
+                           &(syncbn_backward_args){.x.data = state->x, .grad_y.data = state->grad_y, .saved = state->saved, .grad_x.data = state->grad_x});
+}
+
+static syncbn_status forward(const struct rank *self, cudaStream_t stream)
+{
+    return pass(self, false, stream);
+}
+
+/* The first exchange waits on the host. After it, a rank that has its GPU to itself polls there. */
+static struct state *warm_up(const struct rank *self)
+{
+    struct state *state = enter(self, self->rank == 0);
+    EXPECT_OK(forward(self, NULL));
+    EXPECT_OK(syncbn_check(self->group));
+    return state;
+}
+
+/* For the levels 0 and 4: the mean is 2, and invstd is 1 / sqrt(4 + 12). */
+static void expect_done(const struct rank *self, int64_t batches)
+{
+    EXPECT_OK(syncbn_check(self->group));
+    EXPECT(state_of_rank->batches == batches && state_of_rank->y[CHANNELS - 1] == (self->rank ? 0.5 : -0.5));
+    EXPECT_NEAR(state_of_rank->running_mean[0], 2, 1e-12);
+}
+
+static void expect_nan_and_no_update(void)
+{
+    EXPECT_CUDA(cudaDeviceSynchronize());
+    for (int c = 0; c < CHANNELS; c++)
+        EXPECT(isnan(state_of_rank->y[c]) && state_of_rank->running_mean[c] == 2 && state_of_rank->running_var[c] == 8);
+    EXPECT(state_of_rank->batches == 1);
+    memset(state_of_rank->y, 0, sizeof state_of_rank->y);
+}
+
+static void expect_mode(int rank, const char *mode)
+{
+    EXPECT(strcmp(json_text(daemon_group(), TEXT("ranks/%d/mode", rank)), mode) == 0);
+}
+
+/* Rank 1 stays, and does nothing, until rank 0 is done. */
+static bool only_watches(const struct rank *self)
+{
+    if (self->rank == 1)
+        job_await(self->job, DONE, 1);
+    return self->rank == 1;
+}
+
+static void the_host_does_not_wait(struct rank *self)
+{
+    struct state *state = warm_up(self);
+    cudaStream_t stream = self->rank == 0 ? create_stream() : NULL;
+    if (self->rank == 1)
+        job_await(self->job, READY, 1);
+    for (int step = 0; step < 10; step++) {
+        EXPECT_OK(forward(self, stream));
+        EXPECT_OK(pass(self, true, stream));
+    }
+    if (self->rank == 0) {
+        /* All twenty are enqueued, and the peer has not begun. */
+        EXPECT(cudaStreamQuery(stream) == cudaErrorNotReady && state->batches == 1);
+        expect_mode(0, "gpu-polls");
+        expect_mode(1, "host");
+        job_reach(self->job, READY);
+    }
+    expect_done(self, 11);
+    EXPECT(state->grad_x[0] == (self->rank ? 0.09375 : -0.09375) && state->grad_x[1] == 0);
+}
+
+static void a_thousand_exchanges_behind_a_long_kernel_complete(struct rank *self)
+{
+    struct state *state = warm_up(self);
+    if (self->rank == 0)
+        EXPECT_CUDA(hold_stream(&state->release, SBN_SECOND, NULL));
+    for (int step = 0; step < 1000; step++)
+        EXPECT_OK(forward(self, NULL));
+    expect_done(self, 1001);
+}
+
+/* The GPU posts last, when the worker would long have been asleep, and nobody rings. */
+static void a_late_gpu_finds_the_worker_awake(struct rank *self)
+{
+    struct state *state = warm_up(self);
+    for (int step = 0; step < 3; step++) {
+        if (self->rank == 0)
+            EXPECT_CUDA(hold_stream(&state->release, 100 * SBN_MILLISECOND, NULL));
+        EXPECT_OK(forward(self, NULL));
+        expect_done(self, 2 + step);
+        sleep_seconds(0.05);
+    }
+}
+
+static void a_change_of_stream_keeps_the_order(struct rank *self)
+{
+    struct state *state = warm_up(self);
+    cudaStream_t first = NULL, second = NULL;
+    if (self->rank == 0) {
+        first = create_stream();
+        second = create_stream();
+        EXPECT_CUDA(hold_stream(&state->release, 200 * SBN_MILLISECOND, first));
+    }
+    /* If backward overtook forward, the ranks would disagree. */
+    EXPECT_OK(forward(self, first));
+    if (self->rank == 0)
+        EXPECT_CUDA(cudaStreamDestroy(first));
+    EXPECT_OK(pass(self, true, second));
+    EXPECT_OK(forward(self, NULL));
+    expect_done(self, 3);
+}
+
+static void host_exchanges_bad_calls_and_leaving_wait_for_the_stream(struct rank *self)
+{
+    struct state *state = warm_up(self);
+    for (int step = 0; step < 3; step++) {
+        if (self->rank == 0)
+            EXPECT_CUDA(hold_stream(&state->release, 100 * SBN_MILLISECOND, NULL));
+        EXPECT_OK(forward(self, NULL));
+        if (step == 0)
+            EXPECT_OK(simple_reduce(self->group, "from the host"));
+        if (step == 1)
+            EXPECT_ERROR(simple_reduce(self->group, NULL), SYNCBN_ERR_ARGUMENT, "name is NULL");
+    }
+    syncbn_leave(self->group);
+    self->group = NULL;
+    EXPECT(state->batches == 4);
+}
+
+/* Forward and backward. With `side`, backward is on a second stream of the same capture. */
+static cudaGraphExec_t capture_step(const struct rank *self, cudaStream_t stream, cudaStream_t side)
+{
+    cudaGraph_t graph = NULL;
+    cudaGraphExec_t step = NULL;
+    cudaEvent_t event = NULL;
+    size_t nodes = 0;
+    EXPECT_CUDA(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    EXPECT_CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    EXPECT_CUDA(cudaEventRecord(event, stream));
+    EXPECT_CUDA(cudaStreamWaitEvent(side, event, 0));
+    EXPECT_OK(forward(self, stream));
+    EXPECT_OK(pass(self, true, side));
+    EXPECT_CUDA(cudaEventRecord(event, side));
+    EXPECT_CUDA(cudaStreamWaitEvent(stream, event, 0));
+    EXPECT_CUDA(cudaStreamEndCapture(stream, &graph));
+    EXPECT_CUDA(cudaGraphGetNodes(graph, NULL, &nodes));
+    EXPECT(nodes == 4);
+    EXPECT_CUDA(cudaGraphInstantiateWithFlags(&step, graph, 0));
+    EXPECT_CUDA(cudaGraphDestroy(graph));
+    EXPECT_CUDA(cudaEventDestroy(event));
+    return step;
+}
+
+static void a_graph_of_two_launches_each_way_replays_with_new_data(struct rank *self)
+{
+    struct state *state = enter(self, self->rank == 0);
+    cudaStream_t stream = NULL;
+    cudaGraphExec_t step = NULL;
+    if (self->rank == 0) {
+        stream = create_stream();
+        EXPECT_OK(syncbn_prepare_cuda(self->group));
+        step = capture_step(self, stream, create_stream());
+    }
+    for (int replay = 0; replay < 12; replay++) {
+        set_level(replay + 4 * self->rank);
+        sleep_seconds(replay % 4 == 1 && self->rank == 0 ? 0.1 : 0);
+        if (self->rank == 0 && replay != 5) {
+            EXPECT_CUDA(cudaGraphLaunch(step, stream));
+        } else {
+            EXPECT_OK(forward(self, stream));
+            EXPECT_OK(pass(self, true, stream));
+        }
+        if (replay % 3 == 0)
+            EXPECT_OK(simple_reduce(self->group, "between replays"));
+        EXPECT_OK(syncbn_check(self->group));
+        EXPECT(state->saved[0] == replay + 2 && state->batches == replay + 1);
+        EXPECT(state->grad_x[0] == (self->rank ? 0.09375 : -0.09375));
+    }
+    if (self->rank == 0)
+        EXPECT_CUDA(cudaGraphExecDestroy(step));
+}
+
+static void a_capture_cannot_hold_the_set_up(struct rank *self)
+{
+    enter(self, true);
+    cudaStream_t stream = create_stream();
+    cudaGraph_t graph = NULL;
+    EXPECT_CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    EXPECT_ERROR(forward(self, stream), SYNCBN_ERR_STATE, "syncbn_prepare_cuda");
+    EXPECT_CUDA(cudaStreamEndCapture(stream, &graph));
+    EXPECT_CUDA(cudaGraphDestroy(graph));
+    EXPECT_OK(forward(self, stream));
+    expect_done(self, 1);
+}
+
+static void ranks_that_share_a_gpu_wait_on_the_host_except_in_a_graph(struct rank *self)
+{
+    enter(self, true);
+    cudaStream_t stream = create_stream();
+    for (int step = 0; step < 3; step++)
+        EXPECT_OK(forward(self, stream));
+    expect_done(self, 3);
+    expect_mode(self->rank, "gpu-host-waits");
+
+    cudaGraphExec_t step = capture_step(self, stream, stream);
+    for (int replay = 0; replay < 3; replay++)
+        EXPECT_CUDA(cudaGraphLaunch(step, stream));
+    expect_done(self, 6);
+    EXPECT_CUDA(cudaGraphExecDestroy(step));
+}
+
+static void expect_nan_from_now_on(const struct rank *self, syncbn_status status, const char *cause)
+{
+    EXPECT_ERROR(syncbn_check(self->group), status, cause);
+    expect_nan_and_no_update();
+    EXPECT_ERROR(forward(self, NULL), status, cause);
+    EXPECT_ERROR(pass(self, true, NULL), status, cause);
+    expect_nan_and_no_update();
+    EXPECT(isnan(state_of_rank->grad_x[0]));
+    job_reach(self->job, DONE);
+}
+
+/* Behind a gate, so that all are enqueued before any can fail. One timeout must end them all. */
+static void enqueue_many(const struct rank *self)
+{
+    EXPECT_CUDA(hold_stream(&state_of_rank->release, 60 * SBN_SECOND, NULL));
+    for (int step = 0; step < 100; step++)
+        EXPECT_OK(forward(self, NULL));
+    sbn_store(&state_of_rank->release, 1);
+}
+
+static void a_timeout_writes_nan_and_names_the_absent_rank(struct rank *self)
+{
+    warm_up(self);
+    if (only_watches(self))
+        return;
+    enqueue_many(self);
+    expect_nan_from_now_on(self, SYNCBN_ERR_TIMEOUT, PROCESS_NAME(self->job, 1));
+}
+
+static void a_kernel_gives_up_on_a_frozen_worker(struct rank *self)
+{
+    warm_up(self);
+    if (only_watches(self))
+        return;
+    freeze((pid_t)json_number(daemon_group(), "worker_pid"));
+    enqueue_many(self);
+    expect_nan_from_now_on(self, SYNCBN_ERR_TIMEOUT, "syncbnd-worker");
+}
+
+static void a_polling_kernel_ends_when_the_worker_is_killed(struct rank *self)
+{
+    warm_up(self);
+    if (only_watches(self))
+        return;
+    enqueue_many(self);
+    EVENTUALLY(json_at(daemon_group(), "waiting/layer"));
+    pid_t worker = (pid_t)json_number(daemon_group(), "worker_pid");
+    EXPECT(worker > 0 && kill(worker, SIGKILL) == 0);
+    expect_nan_from_now_on(self, SYNCBN_ERR_DAEMON, "killed by signal 9");
+}
+
+static void a_replay_writes_nan_once_a_peer_has_gone(struct rank *self)
+{
+    warm_up(self);
+    if (self->rank == 1)
+        _exit(EXIT_SUCCESS);
+    cudaStream_t stream = create_stream();
+    cudaGraphExec_t step = capture_step(self, stream, stream);
+    for (int replay = 0; replay < 3; replay++)
+        EXPECT_CUDA(cudaGraphLaunch(step, stream));
+    expect_nan_from_now_on(self, SYNCBN_ERR_PEER, PROCESS_NAME(self->job, 1));
+    EXPECT_CUDA(cudaGraphExecDestroy(step));
+}
+
+static void plain_host_memory_is_refused_before_a_kernel_can_fault(struct rank *self)
+{
+    enter(self, false);
+    device_of_rank = SYNCBN_CUDA;
+    EXPECT_ERROR(forward(self, NULL), SYNCBN_ERR_ARGUMENT, "x is in plain host memory");
+    free(state_of_rank);
+    warm_up(self);
+    expect_done(self, 1);
+}
+
+static void a_group_stays_on_its_device_and_leaves_the_current_one_alone(struct rank *self)
+{
+    int current = -1;
+    enter(self, true);
+    EXPECT_OK(forward(self, NULL));
+    EXPECT_CUDA(cudaSetDevice(1));
+    EXPECT_ERROR(forward(self, NULL), SYNCBN_ERR_ARGUMENT, "bound to CUDA device 0", "current device is 1");
+    syncbn_leave(self->group);
+    self->group = NULL;
+    EXPECT_CUDA(cudaGetDevice(&current));
+    EXPECT(current == 1);
+}
+
+struct scenario {
+    rank_main *main;
+    int gpus;
+    double timeout;
+};
+
+/* Starting CUDA may take longer than a short timeout, so that is done before the join. */
+static void enter_scenario(struct rank *self)
+{
+    const struct scenario *scenario = self->job->argument;
+    if (self->rank == 0)
+        EXPECT_CUDA(cudaDeviceSynchronize());
+    job_reach(self->job, STARTED);
+    job_await(self->job, STARTED, 2);
+    EXPECT_OK(rank_join(self));
+    scenario->main(self);
+}
+
+static void run_scenario(void **state)
+{
+    const struct scenario *scenario = *state;
+    if (count_gpus() < scenario->gpus)
+        skip();
+    struct job *job = job_create(2, scenario);
+    if (scenario->timeout)
+        job->timeout = scenario->timeout;
+    for (int rank = 0; rank < 2; rank++)
+        job_start_unjoined(job, rank, enter_scenario);
+    assert_true(job_finish(job));
+}
+
+#define SCENARIO(main, gpus, timeout) {#main, run_scenario, daemon_start, daemon_finish, &(struct scenario){main, gpus, timeout}}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        SCENARIO(the_host_does_not_wait, 1, 0),
+        SCENARIO(a_thousand_exchanges_behind_a_long_kernel_complete, 1, 0),
+        SCENARIO(a_late_gpu_finds_the_worker_awake, 1, 0),
+        SCENARIO(a_change_of_stream_keeps_the_order, 1, 0),
+        SCENARIO(host_exchanges_bad_calls_and_leaving_wait_for_the_stream, 1, 0),
+        SCENARIO(a_graph_of_two_launches_each_way_replays_with_new_data, 1, 0),
+        SCENARIO(a_capture_cannot_hold_the_set_up, 1, 0),
+        SCENARIO(ranks_that_share_a_gpu_wait_on_the_host_except_in_a_graph, 1, 0),
+        SCENARIO(a_timeout_writes_nan_and_names_the_absent_rank, 1, 3),
+        SCENARIO(a_kernel_gives_up_on_a_frozen_worker, 1, 3),
+        SCENARIO(a_polling_kernel_ends_when_the_worker_is_killed, 1, 0),
+        SCENARIO(a_replay_writes_nan_once_a_peer_has_gone, 1, 0),
+        SCENARIO(plain_host_memory_is_refused_before_a_kernel_can_fault, 1, 0),
+        SCENARIO(a_group_stays_on_its_device_and_leaves_the_current_one_alone, 2, 0),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

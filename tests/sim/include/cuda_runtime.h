@@ -1,0 +1,84 @@
+// What nvcc gives a .cu file, for a C++ compiler that builds it for the simulator.
+#pragma once
+
+#include "proto/clock.h"
+#include "tests/sim/kernel.h"
+
+#include <assert.h>
+#include <math.h>
+#include <string.h>
+
+#define __global__
+#define __device__
+#define __grid_constant__
+#define __launch_bounds__(...)
+// A stream's thread runs one block at a time.
+#define __shared__ static thread_local
+
+// With the GPU's alignment, so that a load that would fault there is caught here.
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+
+struct alignas(16) double2 {
+    double x, y;
+};
+
+struct dim3 {
+    unsigned x;
+    explicit dim3(unsigned size) : x(size) {}
+};
+
+template <typename To, typename From> inline To sim_reinterpret(From from)
+{
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+#define __uint_as_float sim_reinterpret<float, unsigned>
+#define __float_as_uint sim_reinterpret<unsigned, float>
+#define __longlong_as_double sim_reinterpret<double, long long>
+#define __double_as_longlong sim_reinterpret<long long, double>
+#define __syncthreads() ((void)sim_barrier(false))
+#define __syncthreads_or sim_barrier
+#define __threadfence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+#define __threadfence_system __threadfence
+#define __ldcg(address) (*(address))
+
+inline int min(int a, int b) { return a < b ? a : b; }
+inline int max(int a, int b) { return a > b ? a : b; }
+
+inline double __shfl_xor_sync(unsigned mask, double value, int distance)
+{
+    assert(mask == ~0U);
+    return sim_reinterpret<double>(sim_shuffle(sim_reinterpret<uint64_t>(value), threadIdx.x ^ distance));
+}
+
+inline unsigned atomicInc(unsigned *word, unsigned last)
+{
+    unsigned before = __atomic_load_n(word, __ATOMIC_RELAXED);
+    while (!__atomic_compare_exchange_n(word, &before, before >= last ? 0 : before + 1, true,
+                                        __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    }
+    return before;
+}
+
+template <typename Parameter> cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, void (*)(Parameter))
+{
+    *attributes = {};
+    return cudaSuccess;
+}
+
+template <typename Parameter>
+cudaError_t cudaLaunchKernel(void (*function)(Parameter), dim3 grid, dim3 block, void **arguments,
+                             size_t shared_bytes, cudaStream_t stream)
+{
+    static_assert(sizeof(Parameter) <= SIM_MAX_PARAMETER_BYTES);
+    auto invoke = [](void (*erased)(), const void *parameter) {
+        reinterpret_cast<void (*)(Parameter)>(erased)(*static_cast<const Parameter *>(parameter));
+    };
+    sim_kernel kernel = {reinterpret_cast<void (*)()>(function), invoke, grid.x, block.x};
+    return sim_launch(&kernel, arguments[0], sizeof(Parameter), stream);
+}

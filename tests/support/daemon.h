@@ -1,0 +1,37 @@
+/* A real syncbnd on a socket of its own, which SYNCBN_SOCKET names while it runs. */
+#pragma once
+
+#include <jansson.h>
+#include <sys/types.h>
+
+struct test_daemon {
+    pid_t pid; /* 0 once stopped */
+    char directory[64];
+    char socket[108];
+    int log;
+};
+
+extern struct test_daemon test_daemon;
+
+/* cmocka's set-up and tear-down. The latter fails unless the daemon stops cleanly. */
+int daemon_start(void **state);
+int daemon_finish(void **state);
+#define DAEMON_TEST(test) cmocka_unit_test_setup_teardown(test, daemon_start, daemon_finish)
+
+/* Sends the signal and returns the exit status. */
+int daemon_stop(int signal);
+void daemon_restart(void);
+
+/* Each of these lasts until its next call. */
+const char *daemon_log(void);
+json_t *daemon_status(void);
+
+/* The first group in a fresh status, or NULL. */
+json_t *daemon_group(void);
+
+/* Values by a path such as "ranks/1/state". A missing one is "" or -1. */
+json_t *json_at(json_t *root, const char *path);
+const char *json_text(json_t *root, const char *path);
+long json_number(json_t *root, const char *path);
+
+const char *host_name(void);

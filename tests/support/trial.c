@@ -1,0 +1,347 @@
+#include "tests/support/trial.h"
+
+#include "tests/support/oracle.h"
+
+#include <float.h>
+
+enum parameter { WEIGHT, BIAS, RUNNING_MEAN, RUNNING_VAR, PARAMETERS };
+
+struct run {
+    const struct trial *trial;
+    const struct device *device;
+    syncbn_group *group;
+    syncbn_batch batch;
+    syncbn_dtype parameter_dtype, running_dtype;
+    int64_t plane, total;  /* values of a channel in one image, and in the whole batch */
+    int64_t first, count;  /* this rank's among them */
+    double *whole[TRIAL_TENSORS]; /* channel after channel */
+    double *parameters[PARAMETERS];
+    struct oracle *oracles;
+};
+
+static void measure(struct run *run)
+{
+    const struct trial *trial = run->trial;
+    int rank = syncbn_rank(run->group);
+    run->batch = (syncbn_batch){.dtype = trial->dtype ? trial->dtype : SYNCBN_FLOAT32,
+                                .dims = trial->dims ? trial->dims : 2,
+                                .sizes = {trial->images[rank], trial->channels},
+                                .layout = trial->layout,
+                                .device = run->device->kind};
+    run->parameter_dtype = run->batch.dtype == SYNCBN_FLOAT64 ? SYNCBN_FLOAT64 : SYNCBN_FLOAT32;
+    if (trial->parameter_dtype)
+        run->parameter_dtype = trial->parameter_dtype;
+    run->running_dtype = trial->running_dtype ? trial->running_dtype : run->parameter_dtype;
+    run->plane = 1;
+    for (int dim = 2; dim < run->batch.dims; dim++)
+        run->plane *= run->batch.sizes[dim] = trial->spatial[dim - 2];
+    for (int other = 0; other < syncbn_size(run->group); other++) {
+        if (other == rank)
+            run->first = run->total;
+        run->total += trial->images[other] * run->plane;
+    }
+    run->count = trial->images[rank] * run->plane;
+}
+
+static double plain_noise(const struct sample *sample)
+{
+    return sample->noise;
+}
+
+/* Ranks and channels differ, so that mixing any of them up shows. */
+static double varied_noise(const struct sample *sample)
+{
+    return sample->noise * (1 + sample->channel % 3) + sample->channel % 7 - sample->rank;
+}
+
+static double *generate(const struct run *run, struct random *random, double (*value)(const struct sample *))
+{
+    const struct trial *trial = run->trial;
+    double *values = allocate(run->total * trial->channels, sizeof *values), *next = values;
+    struct sample sample = {.argument = trial->argument};
+    for (sample.channel = 0; sample.channel < trial->channels; sample.channel++) {
+        for (sample.rank = 0; sample.rank < syncbn_size(run->group); sample.rank++) {
+            sample.count = trial->images[sample.rank] * run->plane;
+            for (sample.index = 0; sample.index < sample.count; sample.index++) {
+                sample.noise = random_normal(random);
+                *next++ = rounded_to(run->batch.dtype, value(&sample));
+            }
+        }
+    }
+    return values;
+}
+
+static void solve_channel(struct run *run, int channel, struct random *random)
+{
+    const struct trial *trial = run->trial;
+    double **parameters = run->parameters;
+    parameters[WEIGHT][channel] = trial->no_weight ? 1 : rounded_to(run->parameter_dtype, random_normal(random));
+    parameters[BIAS][channel] = trial->no_bias ? 0 : rounded_to(run->parameter_dtype, random_normal(random));
+    /* Only eval needs running statistics that vary. */
+    parameters[RUNNING_MEAN][channel] = trial->eval ? rounded_to(run->running_dtype, random_normal(random)) : 0;
+    parameters[RUNNING_VAR][channel] = trial->eval ? rounded_to(run->running_dtype, 0.5 + random_uniform(random)) : 1;
+
+    int64_t start = channel * run->total;
+    struct oracle *oracle = &run->oracles[channel];
+    *oracle = (struct oracle){.count = run->total,
+                              .x = run->whole[X] + start,
+                              .residual = trial->residual ? run->whole[RESIDUAL] + start : NULL,
+                              .grad_y = run->whole[GRAD_Y] + start,
+                              .weight = parameters[WEIGHT][channel],
+                              .bias = parameters[BIAS][channel],
+                              .running_mean = parameters[RUNNING_MEAN][channel],
+                              .running_var = parameters[RUNNING_VAR][channel],
+                              .eval = trial->eval,
+                              .relu = trial->relu};
+    oracle_forward(oracle);
+    /* Backward is given the oracle's y, so that all agree on which side of 0 each value fell. */
+    for (int64_t i = 0; i < run->total; i++)
+        run->whole[Y][start + i] = rounded_to(run->batch.dtype, (double)oracle_y(oracle, i).value);
+    oracle_backward(oracle, run->whole[Y] + start);
+}
+
+static void solve(struct run *run)
+{
+    const struct trial *trial = run->trial;
+    struct random random = random_from(trial->seed);
+    run->whole[X] = generate(run, &random, trial->x ? trial->x : varied_noise);
+    run->whole[GRAD_Y] = generate(run, &random, trial->grad_y ? trial->grad_y : plain_noise);
+    if (trial->residual)
+        run->whole[RESIDUAL] = generate(run, &random, plain_noise);
+    run->whole[Y] = allocate(run->total * trial->channels, sizeof(double));
+    run->oracles = allocate(trial->channels, sizeof *run->oracles);
+    for (int parameter = 0; parameter < PARAMETERS; parameter++)
+        run->parameters[parameter] = allocate(trial->channels, sizeof(double));
+    for (int channel = 0; channel < trial->channels; channel++)
+        solve_channel(run, channel, &random);
+}
+
+static int channel_of(const struct run *run, int64_t element)
+{
+    return (int)(element / run->plane % run->trial->channels);
+}
+
+/* Among the whole batch's values of the element's channel. */
+static int64_t position_of(const struct run *run, int64_t element)
+{
+    return run->first + element / run->plane / run->trial->channels * run->plane + element % run->plane;
+}
+
+static struct tensor make_tensor(const struct run *run, enum trial_tensor which, bool filled)
+{
+    int64_t elements = run->count * run->trial->channels;
+    double *values = filled ? allocate(elements, sizeof *values) : NULL;
+    for (int64_t i = 0; filled && i < elements; i++)
+        values[i] = run->whole[which][channel_of(run, i) * run->total + position_of(run, i)];
+    struct tensor tensor =
+        tensor_create(run->device, &run->batch, run->trial->storage[which], run->trial->lead[which], values);
+    free(values);
+    return tensor;
+}
+
+/* The error allowed for arithmetic, as a share of a result's scale. */
+static long double accuracy(const struct run *run, int channel)
+{
+    const struct oracle *oracle = &run->oracles[channel];
+    if (run->batch.dtype != SYNCBN_FLOAT64)
+        return 4e-6L;
+    /* The mean is a double, and its last bit matters once it is far from 0. */
+    return 1e-12L + 8 * DBL_EPSILON * fmaxl(fabsl(oracle->mean) * oracle->invstd, 0);
+}
+
+static void compare(const struct run *run, const char *what, int channel, int64_t index, syncbn_dtype dtype,
+                    double actual, struct truth truth)
+{
+    /* Half a unit in the last place, and of the smallest number. */
+    static const long double relative[] = {[SYNCBN_FLOAT32] = 0x1p-24L, [SYNCBN_FLOAT64] = 0x1p-53L,
+                                           [SYNCBN_FLOAT16] = 0x1.002p-11L, [SYNCBN_BFLOAT16] = 0x1.001p-8L};
+    static const long double absolute[] = {[SYNCBN_FLOAT32] = 0x1p-149L, [SYNCBN_FLOAT64] = 0,
+                                           [SYNCBN_FLOAT16] = 0x1p-25L, [SYNCBN_BFLOAT16] = 0x1p-134L};
+    long double tolerance = relative[dtype] * fabsl(truth.value) + absolute[dtype];
+    if (truth.scale != 0)
+        tolerance += accuracy(run, channel) * truth.scale;
+    bool finite = isfinite(rounded_to(dtype, (double)truth.value));
+    if (finite ? !is_near(actual, truth.value, tolerance) : isfinite(actual))
+        expect_failed(__FILE__, __LINE__, "%s[%ld] of channel %d is %.17g, not within %Lg of %.17Lg (seed %u)", what,
+                      (long)index, channel, actual, tolerance, truth.value, run->trial->seed);
+}
+
+static double *check_tensor(const struct run *run, const char *what, const struct tensor *tensor,
+                            struct truth (*truth)(const struct oracle *, int64_t))
+{
+    double *values = tensor_read(tensor);
+    for (int64_t i = 0; i < tensor->elements; i++)
+        compare(run, what, channel_of(run, i), i, run->batch.dtype, values[i],
+                truth(&run->oracles[channel_of(run, i)], position_of(run, i)));
+    return values;
+}
+
+static double *check_running(const struct run *run, const char *what, const struct tensor *tensor,
+                             struct truth (*truth)(const struct oracle *))
+{
+    double *values = tensor_read(tensor);
+    for (int c = 0; c < tensor->elements; c++)
+        compare(run, what, c, 0, run->running_dtype, values[c], truth(&run->oracles[c]));
+    return values;
+}
+
+static double *check_gradient(const struct run *run, const char *what, const struct tensor *tensor,
+                              struct truth (*truth)(const struct oracle *, int64_t, int64_t))
+{
+    double *values = tensor_read(tensor);
+    for (int c = 0; c < tensor->elements; c++)
+        compare(run, what, c, 0, run->parameter_dtype, values[c], truth(&run->oracles[c], run->first, run->count));
+    return values;
+}
+
+static double *check_saved(const struct run *run, const struct tensor *saved)
+{
+    double *values = tensor_read(saved);
+    for (int c = 0; c < saved->elements / 2; c++) {
+        const struct oracle *oracle = &run->oracles[c];
+        if (isfinite(oracle->variance))
+            compare(run, "mean", c, 0, SYNCBN_FLOAT64, values[c], (struct truth){oracle->mean, 1 / oracle->invstd});
+        compare(run, "invstd", c, 0, SYNCBN_FLOAT64, values[run->trial->channels + c],
+                (struct truth){oracle->invstd, oracle->invstd});
+    }
+    return values;
+}
+
+static uint32_t hash_into(uint32_t hash, const double *values, int64_t count)
+{
+    const unsigned char *bytes = (const unsigned char *)values;
+    for (size_t i = 0; i < count * sizeof *values; i++)
+        hash = hash * 1000003 + bytes[i];
+    return hash;
+}
+
+static void expect_same_bits_everywhere(const struct run *run, const struct results *results)
+{
+    int channels = run->trial->channels;
+    uint32_t hash = hash_into(0, results->saved, 2 * (int64_t)channels);
+    if (!run->trial->no_running)
+        hash = hash_into(hash_into(hash, results->running_mean, channels), results->running_var, channels);
+    double own = hash, total = 0;
+    EXPECT_OK(syncbn_sum(run->group, "bits", &(syncbn_sums){.channels = 1, .sum = &own}, &(syncbn_totals){.sum = &total}));
+    EXPECT(total == own * syncbn_size(run->group));
+}
+
+static struct tensor make_vector(const struct run *run, bool wanted, syncbn_dtype dtype, const double *values)
+{
+    return wanted ? vector_create(run->device, dtype, run->trial->channels, values) : (struct tensor){0};
+}
+
+static void free_tensors(struct tensor *const *tensors)
+{
+    for (; *tensors; tensors++)
+        tensor_free(*tensors);
+}
+
+static void run_forward(const struct run *run, const syncbn_layer *layer, double *saved, struct results *results)
+{
+    const struct trial *trial = run->trial;
+    struct tensor x = make_tensor(run, X, true), y = make_tensor(run, Y, false);
+    struct tensor residual = trial->residual ? make_tensor(run, RESIDUAL, true) : (struct tensor){0};
+    struct tensor *output = trial->in_place ? &x : &y;
+    syncbn_forward_args args = {tensor_input(&x), tensor_input(&residual), tensor_output(output), saved};
+    EXPECT_OK(syncbn_forward(trial->without_group ? NULL : run->group, layer, &run->batch, &args));
+    results->y = check_tensor(run, "y", output, oracle_y);
+    free_tensors((struct tensor *[]){&x, &y, &residual, NULL});
+}
+
+static void run_backward(const struct run *run, const syncbn_layer *layer, const double *saved, struct results *results)
+{
+    const struct trial *trial = run->trial;
+    const struct tensor none = {0};
+    struct tensor x = make_tensor(run, X, true), grad_y = make_tensor(run, GRAD_Y, true);
+    struct tensor y = trial->relu ? make_tensor(run, Y, true) : none;
+    struct tensor grad_x = trial->no_grad_x ? none : make_tensor(run, GRAD_X, false);
+    struct tensor grad_residual = trial->residual ? make_tensor(run, GRAD_RESIDUAL, false) : none;
+    struct tensor grad_weight = make_vector(run, !trial->no_parameter_gradients, run->parameter_dtype, NULL);
+    struct tensor grad_bias = make_vector(run, !trial->no_parameter_gradients, run->parameter_dtype, NULL);
+    struct tensor *output = trial->in_place && !trial->no_grad_x ? &grad_y : &grad_x;
+    syncbn_backward_args args = {.x = tensor_input(&x),
+                                 .y = tensor_input(&y),
+                                 .grad_y = tensor_input(&grad_y),
+                                 .saved = saved,
+                                 .grad_x = tensor_output(output),
+                                 .grad_residual = tensor_output(&grad_residual),
+                                 .grad_weight = tensor_data(&grad_weight),
+                                 .grad_bias = tensor_data(&grad_bias)};
+    EXPECT_OK(syncbn_backward(trial->without_group ? NULL : run->group, layer, &run->batch, &args));
+    results->grad_x = check_tensor(run, "grad_x", output, oracle_grad_x);
+    free(check_tensor(run, "grad_residual", &grad_residual, oracle_grad_residual));
+    results->grad_weight = check_gradient(run, "grad_weight", &grad_weight, oracle_grad_weight);
+    results->grad_bias = check_gradient(run, "grad_bias", &grad_bias, oracle_grad_bias);
+    free_tensors((struct tensor *[]){&x, &y, &grad_y, &grad_x, &grad_residual, &grad_weight, &grad_bias, NULL});
+}
+
+static struct results run_layer(const struct run *run)
+{
+    const struct trial *trial = run->trial;
+    struct tensor weight = make_vector(run, !trial->no_weight, run->parameter_dtype, run->parameters[WEIGHT]);
+    struct tensor bias = make_vector(run, !trial->no_bias, run->parameter_dtype, run->parameters[BIAS]);
+    struct tensor mean = make_vector(run, !trial->no_running, run->running_dtype, run->parameters[RUNNING_MEAN]);
+    struct tensor variance = make_vector(run, !trial->no_running, run->running_dtype, run->parameters[RUNNING_VAR]);
+    struct tensor saved = vector_create(run->device, SYNCBN_FLOAT64, trial->eval ? 0 : 2 * trial->channels, NULL);
+    int64_t batches = 41;
+
+    syncbn_layer layer = syncbn_layer_init("trial", trial->channels);
+    layer.training = !trial->eval;
+    layer.relu = trial->relu;
+    layer.parameter_dtype = trial->parameter_dtype;
+    layer.running_dtype = trial->running_dtype;
+    layer.weight = tensor_data(&weight);
+    layer.bias = tensor_data(&bias);
+    layer.running_mean = tensor_data(&mean);
+    layer.running_var = tensor_data(&variance);
+    layer.num_batches_tracked = run->device->copy_in(&batches, sizeof batches);
+
+    struct results results = {.elements = run->count * trial->channels};
+    run_forward(run, &layer, tensor_data(&saved), &results);
+    run_backward(run, &layer, tensor_data(&saved), &results);
+    results.bias = tensor_read(&bias);
+    results.saved = check_saved(run, &saved);
+    results.running_mean = check_running(run, "running_mean", &mean, oracle_running_mean);
+    results.running_var = check_running(run, "running_var", &variance, oracle_running_var);
+    run->device->copy_out(&batches, layer.num_batches_tracked, sizeof batches);
+    EXPECT(batches == (trial->eval ? 41 : 42));
+    if (!trial->eval)
+        expect_same_bits_everywhere(run, &results);
+
+    run->device->release(layer.num_batches_tracked, sizeof batches);
+    free_tensors((struct tensor *[]){&weight, &bias, &mean, &variance, &saved, NULL});
+    return results;
+}
+
+struct results trial_run(syncbn_group *group, const struct device *device, const struct trial *trial)
+{
+    struct run run = {.trial = trial, .device = device, .group = group};
+    measure(&run);
+    solve(&run);
+    struct results results = run_layer(&run);
+    for (int which = 0; which < TRIAL_TENSORS; which++)
+        free(run.whole[which]);
+    for (int parameter = 0; parameter < PARAMETERS; parameter++)
+        free(run.parameters[parameter]);
+    free(run.oracles);
+    return results;
+}
+
+void results_free(struct results *results)
+{
+    double *arrays[] = {results->y,    results->grad_x, results->grad_weight,  results->grad_bias,
+                        results->bias, results->saved,  results->running_mean, results->running_var};
+    for (int i = 0; i < COUNT_OF(arrays); i++)
+        free(arrays[i]);
+}
+
+uint32_t trial_check(syncbn_group *group, const struct device *device, const struct trial *trial)
+{
+    struct results results = trial_run(group, device, trial);
+    uint32_t hash = hash_into(0, results.y, results.elements);
+    hash = hash_into(hash, results.grad_x, trial->no_grad_x ? 0 : results.elements);
+    hash = hash_into(hash, results.saved, trial->eval ? 0 : 2 * trial->channels);
+    results_free(&results);
+    return hash;
+}
