@@ -78,7 +78,7 @@ install: all ## Install under PREFIX (/usr/local), staged in DESTDIR
 	ln -sf $(notdir $(SHARED_FILE)) '$(DESTDIR)$(LIBDIR)/$(SONAME)'
 	ln -sf $(SONAME) '$(DESTDIR)$(LIBDIR)/libsyncbn-client.so'
 	install -d '$(DESTDIR)$(LIBDIR)/pkgconfig'
-	$(call write_pc,$(PREFIX),$(LIBDIR),$(PREFIX)/include) > '$(DESTDIR)$(LIBDIR)/pkgconfig/syncbn-client.pc'
+	@$(call write_pc,$(PREFIX),$(LIBDIR:$(PREFIX)/%=$${prefix}/%),$${prefix}/include) > '$(DESTDIR)$(LIBDIR)/pkgconfig/syncbn-client.pc'
 	@if [ -z '$(DESTDIR)' ] && [ "$$(id -u)" = 0 ]; then ldconfig; fi
 
 demo: ## Install what is missing, and train on Fashion-MNIST with four processes

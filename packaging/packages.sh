@@ -8,6 +8,7 @@ needs() {
     cat <<EOF
 build command ${CC:-cc} build-essential
 build header stdio.h libc6-dev
+build command make make
 build command pkg-config pkg-config
 build module libuv libuv1-dev
 build module jansson libjansson-dev
@@ -20,6 +21,7 @@ test module cmocka libcmocka-dev
 lint command clang-format clang-format
 lint command clang-tidy clang-tidy
 lint command shellcheck shellcheck
+pip command pip3 python3-pip
 EOF
 }
 

@@ -39,3 +39,95 @@ BENCH := $(BUILD)/tests/bench
 BENCH_COMMON := tests/bench/statistics.c tests/bench/shapes.c
 $(BENCH): $(call objects,$(filter-out tests/bench/gpu%,$(wildcard tests/bench/*.c))) $(SUPPORT) $(PROTO) $(KERNELS) $(SHARED)
 	$(call link,$(TEST_LIBS))
+
+GPU_BENCH_SOURCES := tests/bench/gpu.c $(BENCH_COMMON)
+$(BUILD)/tests/sim-bench: $(call simulated,$(GPU_BENCH_SOURCES)) $(SIM_SUPPORT)
+	$(call link,$(TEST_LIBS))
+$(BUILD)/obj/sim/client/examples/%.o: FILE_FLAGS := -DWITH_CUDA
+$(BUILD)/tests/sim-trainer: $(call simulated,$(TRAINER_SOURCES)) $(SIM_CLIENT)
+	$(call link,$(call libraries,zlib))
+
+$(BUILD)/tests/long-cpu: $(call objects,tests/long/huge.c tests/system/cpu_placements.c) $(KERNELS) $(SUPPORT) $(PROTO) $(SHARED)
+	$(call link,$(TEST_LIBS))
+$(BUILD)/tests/long-sim: $(call objects,tests/long/huge.c) $(call simulated,tests/cuda/gpu_placements.c) $(SIM_SUPPORT)
+	$(call link,$(TEST_LIBS))
+
+# For a real GPU. Like an application, these have a CUDA runtime of their own beside the library's.
+GPU_SUPPORT := $(call objects,$(CUDA_SUPPORT_SOURCES)) $(SUPPORT)
+GPU_PROGRAMS := $(call programs_in,cuda,gpu) $(addprefix $(BUILD)/tests/gpu-,values bench probe)
+$(BUILD)/tests/gpu-%: $(BUILD)/obj/tests/cuda/test_%.o $(GPU_SUPPORT) $(PROTO) $(SHARED)
+	$(call link,$(TEST_LIBS) $(CUDA_LIBS))
+$(BUILD)/tests/gpu-values: $(call objects,tests/system/test_values.c tests/cuda/gpu_placements.c) $(GPU_SUPPORT) $(PROTO) $(SHARED)
+	$(call link,$(TEST_LIBS) $(CUDA_LIBS))
+$(BUILD)/tests/gpu-bench: $(call objects,$(GPU_BENCH_SOURCES)) $(GPU_SUPPORT) $(CLIENT)
+	$(call link,$(TEST_LIBS) $(CUDA_LIBS))
+$(BUILD)/tests/gpu-probe: $(BUILD)/obj/tests/cuda/probe.o
+	$(call link,$(CUDA_LIBS))
+
+BUNDLE := $(BUILD)/gpu-check
+$(BUNDLE)/run: tests/cuda/gpu-check.sh tests/run.sh $(PROGRAMS) $(GPU_PROGRAMS)
+	@echo "  PACK  $(BUNDLE)"
+	$(Q)rm -rf $(BUNDLE)
+	$(Q)for program in $(patsubst $(BUILD)/%,%,$(PROGRAMS) $(GPU_PROGRAMS)); do \
+	    install -D -s $(BUILD)/$$program $(BUNDLE)/$$program || exit; done
+	$(Q)ldd $(PROGRAMS) $(GPU_PROGRAMS) | awk '$$2 == "=>" && $$1 !~ /^lib(c|m|dl|rt|pthread)\./ {print $$3}' | \
+	    sort -u | xargs -n 1 install -D -s -t $(BUNDLE)/lib
+	$(Q)install tests/run.sh $(BUNDLE)/tests && install $< $@
+
+CMOCKA_TESTS := $(UNIT_TESTS) $(SYSTEM_TESTS) $(SIM_TESTS)
+SANITIZED := $(BUILD)/sanitized
+
+.PHONY: test test-programs cmocka-programs test-long bench gpu-bundle gpu-check lint format
+
+cmocka-programs: $(PROGRAMS) $(CMOCKA_TESTS)
+	@:
+test-programs: all cmocka-programs $(TRAINER) $(BENCH) $(addprefix $(BUILD)/tests/,sim-bench sim-trainer long-cpu) \
+               $(if $(NVCC),$(BUNDLE)/run)
+
+test: ## Install what is missing, and run the tests, also under ASan and UBSan
+	@packaging/packages.sh install build demo test
+	@$(MAKE) $(PARALLEL) test-programs
+	@$(MAKE) $(PARALLEL) cmocka-programs BUILD=$(SANITIZED) SANITIZE=1 NVCC= CFLAGS='-O1 -g' CXXFLAGS='-O1 -g'
+	@CUDA_ARCHS='$(CUDA_ARCHS)' tests/run.sh $(CMOCKA_TESTS) 'tests/products.sh $(BUILD) $(if $(NVCC),cuda)' \
+	    $(CMOCKA_TESTS:$(BUILD)/%=$(SANITIZED)/%)
+
+test-long: ## Test tensors of more than 2^31 elements (needs 13 GB of memory)
+	@packaging/packages.sh install build test
+	@$(MAKE) $(PARALLEL) all $(BUILD)/tests/long-cpu $(BUILD)/tests/long-sim
+	@TEST_SECONDS=3600 tests/run.sh $(BUILD)/tests/long-cpu $(BUILD)/tests/long-sim
+
+bench: ## Measure the exchange, the CPU kernels and the idle daemon
+	@packaging/packages.sh install build test
+	@$(MAKE) $(PARALLEL) all $(BENCH)
+	@$(BENCH)
+
+gpu-bundle: ## Build the GPU check as a folder that runs with only the driver
+	@test -n '$(NVCC)' || { echo "The GPU check needs a GPU, and nvcc to build it. There is no nvcc here." >&2; exit 1; }
+	@packaging/packages.sh install build test
+	@$(MAKE) $(PARALLEL) $(BUNDLE)/run
+
+# A bundle with no objects beside it was built elsewhere, and runs as it is.
+gpu-check: $(if $(wildcard $(BUNDLE)/run),$(if $(wildcard $(BUILD)/obj),gpu-bundle),gpu-bundle) ## Test and measure on a real GPU
+	@$(BUNDLE)/run
+
+SOURCES = $(shell find proto kernels client daemon tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+# With the simulator's headers, the CUDA sources are checked on any machine.
+TIDY_FLAGS = $(SIM_INCLUDES) $(INCLUDES) -DWITH_CUDA $(WARNINGS)
+tidy/%.c: FORCE
+	$(Q)$(CC) -fsyntax-only $(TIDY_FLAGS) $(OUR_CFLAGS) $(ISA_FLAGS) -Werror $*.c
+	$(Q)clang-tidy --quiet $*.c -- -std=c17 $(TIDY_FLAGS) $(ISA_FLAGS) -fno-caret-diagnostics
+tidy/%.cu: FORCE
+	$(Q)clang-tidy --quiet $*.cu -- $(TIDY_FLAGS) $(SIM_CXXFLAGS) -fno-caret-diagnostics
+tidy/kernels/cpu/avx2.c: ISA_FLAGS := $(AVX2_FLAGS)
+tidy/kernels/cpu/avx512.c: ISA_FLAGS := $(AVX512_FLAGS)
+
+lint: ## Check format, clang-tidy, warnings, shell scripts and the direction of includes
+	@packaging/packages.sh install build demo test lint
+	@clang-format --dry-run --Werror $(SOURCES)
+	shellcheck .ci/run packaging/*.sh tests/*.sh tests/*/*.sh
+	tests/includes.sh
+	@$(MAKE) $(PARALLEL) --keep-going --output-sync \
+	    $(addprefix tidy/,$(filter-out $(if $(IS_X86),,$(X86_SOURCES)),$(filter %.c %.cu,$(SOURCES))))
+
+format: ## Rewrite the sources with clang-format
+	@clang-format -i $(SOURCES)

@@ -4,6 +4,9 @@
 
 #include <string.h>
 
+/* A longer list would push the rest of a sentence out. */
+enum { MOST_SPANS = 12 };
+
 void rank_set_add(struct rank_set *set, int rank)
 {
     set->count += !set->has[rank];
@@ -13,15 +16,20 @@ void rank_set_add(struct rank_set *set, int rank)
 void append_ranks(struct sbn_error *sentence, const struct rank_set *set)
 {
     const char *before = set->count == 1 ? "rank " : "ranks ";
-    for (int rank = 0; rank < SBN_MAX_NODE_RANKS; rank++) {
+    for (int rank = 0, spans = 0, named = 0; rank < SBN_MAX_NODE_RANKS; rank++) {
         if (!set->has[rank])
             continue;
+        if (spans++ == MOST_SPANS) {
+            sbn_error_append(sentence, " and %d more", set->count - named);
+            return;
+        }
         int first = rank;
         while (rank + 1 < SBN_MAX_NODE_RANKS && set->has[rank + 1])
             rank++;
         sbn_error_append(sentence, "%s%d", before, first);
         if (rank > first)
             sbn_error_append(sentence, "-%d", rank);
+        named += rank - first + 1;
         before = ", ";
     }
 }

@@ -3,5 +3,6 @@
 
 #include "daemon/worker/hub.h"
 
-/* Serves exchanges until the group fails, or the daemon goes. Ranks see the latter for themselves. */
+/* Serves exchanges until the group fails, or the daemon goes. Ranks see the latter for themselves.
+ */
 void loop_run(struct hub *hub);

@@ -52,16 +52,6 @@ INLINE void store_bytes(char *to, words value, int size)
         memcpy(to + (size & 28), &bits, 2);
 }
 
-INLINE void stream_bytes(char *to, words value)
-{
-    _mm256_stream_si256((void *)to, (__m256i)value);
-}
-
-INLINE void stream_fence(void)
-{
-    _mm_sfence();
-}
-
 INLINE floats widen_float16(words packed)
 {
     return _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)packed));

@@ -29,16 +29,6 @@ INLINE void store_bytes(char *to, words value, int size)
         _mm512_mask_storeu_epi16(to, halfword_mask(size), (__m512i)value);
 }
 
-INLINE void stream_bytes(char *to, words value)
-{
-    _mm512_stream_si512((void *)to, (__m512i)value);
-}
-
-INLINE void stream_fence(void)
-{
-    _mm_sfence();
-}
-
 INLINE floats widen_float16(words packed)
 {
     return _mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)packed));

@@ -1,19 +1,17 @@
 #include "kernels/cpu/passes.h"
 
+#include "kernels/cpu/short_planes.h"
 #include "kernels/cpu/strided.h"
 
-static struct sbn_tensors tile_at(const struct sbn_tensors *tensors, int first)
+enum route { DIRECT, AS_ROWS, THROUGH_BLOCKS };
+
+static enum route route_of(const struct sbn_cpu_kernels *kernels, const struct sbn_tensors *tensors)
 {
-    struct sbn_tensors tile = *tensors;
-    tile.channels =
-        tensors->channels - first < SBN_CPU_TILE ? tensors->channels - first : SBN_CPU_TILE;
-    for (int role = 0; role < SBN_ROLES; role++) {
-        struct sbn_view *view = &tile.views[role];
-        if (view->data)
-            view->data =
-                (char *)view->data + first * view->channel_stride * sbn_dtype_size(tile.dtype);
-    }
-    return tile;
+    if (kernels == &sbn_reference_kernels)
+        return DIRECT;
+    if (tensors->arrangement == SBN_STRIDED)
+        return THROUGH_BLOCKS;
+    return sbn_has_short_planes(tensors) ? AS_ROWS : DIRECT;
 }
 
 static void reduce(const struct sbn_cpu_kernels *kernels, struct sbn_tensors *tile,
@@ -25,8 +23,11 @@ static void reduce(const struct sbn_cpu_kernels *kernels, struct sbn_tensors *ti
     tile->views[SBN_GATED].data = NULL;
     if (tile->count == 0)
         return;
-    if (tile->arrangement == SBN_STRIDED && kernels != &sbn_reference_kernels)
+    enum route route = route_of(kernels, tile);
+    if (route == THROUGH_BLOCKS)
         sbn_reduce_strided(kernels, tile, center, sum, dot);
+    else if (route == AS_ROWS)
+        sbn_reduce_short_planes(kernels, tile, center, sum, dot);
     else
         kernels->reduce(tile, center, sum, dot);
 }
@@ -35,8 +36,9 @@ void sbn_cpu_moments(const struct sbn_cpu_kernels *kernels, const struct sbn_lay
                      double *sum, double *sumsq, double *shift)
 {
     struct sbn_probes probes = sbn_choose_probes(&layer->tensors);
-    for (int first = 0; first < layer->tensors.channels; first += SBN_CPU_TILE) {
-        struct sbn_tensors tile = tile_at(&layer->tensors, first);
+    const int width = sbn_tile_channels(layer->tensors.dtype);
+    for (int first = 0; first < layer->tensors.channels; first += width) {
+        struct sbn_tensors tile = sbn_slice(&layer->tensors, first, width);
         tile.views[SBN_ADDEND].data = NULL;
         for (int c = 0; c < tile.channels; c++)
             shift[first + c] = sbn_shift(&tile, &probes, c);
@@ -47,9 +49,10 @@ void sbn_cpu_moments(const struct sbn_cpu_kernels *kernels, const struct sbn_lay
 void sbn_cpu_backward_sums(const struct sbn_cpu_kernels *kernels, const struct sbn_layer *layer,
                            double *sum, double *dot)
 {
-    for (int first = 0; first < layer->tensors.channels; first += SBN_CPU_TILE) {
-        struct sbn_tensors tile = tile_at(&layer->tensors, first);
-        double mean[SBN_CPU_TILE], unshared[2][SBN_CPU_TILE];
+    const int width = sbn_tile_channels(layer->tensors.dtype);
+    for (int first = 0; first < layer->tensors.channels; first += width) {
+        struct sbn_tensors tile = sbn_slice(&layer->tensors, first, width);
+        double mean[SBN_MOST_TILE_CHANNELS], unshared[2][SBN_MOST_TILE_CHANNELS];
         double *tile_sum = sum ? sum + first : unshared[0];
         double *tile_dot = dot ? dot + first : unshared[1];
         for (int c = 0; c < tile.channels; c++)
@@ -67,9 +70,10 @@ void sbn_cpu_transform(const struct sbn_cpu_kernels *kernels, const struct sbn_l
     if (!sbn_needs_transform(layer))
         return;
     double per_value = total_count ? 1 / (double)total_count : 0;
-    for (int first = 0; first < layer->tensors.channels; first += SBN_CPU_TILE) {
-        struct sbn_tensors tile = tile_at(&layer->tensors, first);
-        struct sbn_affine affine[SBN_CPU_TILE];
+    const int width = sbn_tile_channels(layer->tensors.dtype);
+    for (int first = 0; first < layer->tensors.channels; first += width) {
+        struct sbn_tensors tile = sbn_slice(&layer->tensors, first, width);
+        struct sbn_affine affine[SBN_MOST_TILE_CHANNELS];
         for (int c = 0; c < tile.channels; c++) {
             struct sbn_sums means = {0, 0};
             if (total_count)
@@ -79,8 +83,11 @@ void sbn_cpu_transform(const struct sbn_cpu_kernels *kernels, const struct sbn_l
         }
         if (!sbn_transform_reads_x(layer))
             tile.views[SBN_X].data = NULL;
-        if (tile.arrangement == SBN_STRIDED && kernels != &sbn_reference_kernels)
+        enum route route = route_of(kernels, &tile);
+        if (route == THROUGH_BLOCKS)
             sbn_transform_strided(kernels, &tile, affine, layer->relu);
+        else if (route == AS_ROWS)
+            sbn_transform_short_planes(kernels, &tile, affine, layer->relu);
         else
             kernels->transform(&tile, affine, layer->relu);
     }

@@ -24,13 +24,6 @@ INLINE void store_bytes(char *to, words value, int size)
     memcpy(to, &value, size);
 }
 
-INLINE void stream_bytes(char *to, words value)
-{
-    memcpy(to, &value, sizeof value);
-}
-
-INLINE void stream_fence(void) {}
-
 INLINE words spread_halfwords(words packed)
 {
     return (words)__builtin_shufflevector((halfwords){0}, (halfwords)packed, 0, 8, 1, 9, 2, 10, 3,
@@ -43,6 +36,20 @@ INLINE words gather_halfwords(words spread)
                                           13, 15);
 }
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+
+INLINE floats widen_float16(words packed)
+{
+    return (floats)vcvt_f32_f16(vreinterpret_f16_u32(vget_low_u32((uint32x4_t)packed)));
+}
+
+INLINE words narrow_float16(floats values)
+{
+    uint32x2_t packed = vreinterpret_u32_f16(vcvt_f16_f32((float32x4_t)values));
+    return (words)vcombine_u32(packed, packed);
+}
+#else
 /* The steps of sbn_widen_float16 and sbn_narrow_float16, without branches. */
 
 INLINE floats widen_float16(words packed)
@@ -66,6 +73,7 @@ INLINE words narrow_float16(floats values)
                         choose((words)(magnitude >= (127 - 14) << 23), normal, subnormal));
     return gather_halfwords(bits << 16 | ((words)values & 0x80000000));
 }
+#endif
 
 INLINE doubles widen_low(floats values)
 {

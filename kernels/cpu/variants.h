@@ -3,8 +3,28 @@
 
 #include "kernels/layer.h"
 
-/* A kernel takes at most this many channels, so that its tables fit the stack and the L1 cache. */
-enum { SBN_CPU_TILE = 512 };
+/* A kernel takes one tile of channels at a time: a page of each row. That is long enough to stream
+ * from memory, and short enough for the kernel's tables to fit the stack and the cache. */
+enum { SBN_TILE_BYTES = 4096, SBN_MOST_TILE_CHANNELS = SBN_TILE_BYTES / 2 };
+
+static inline int sbn_tile_channels(enum sbn_dtype dtype)
+{
+    return SBN_TILE_BYTES / sbn_dtype_size(dtype);
+}
+
+/* Up to `most` channels, from `first`. */
+static inline struct sbn_tensors sbn_slice(const struct sbn_tensors *tensors, int first, int most)
+{
+    struct sbn_tensors slice = *tensors;
+    slice.channels = tensors->channels - first < most ? tensors->channels - first : most;
+    for (int role = 0; role < SBN_ROLES; role++) {
+        struct sbn_view *view = &slice.views[role];
+        if (view->data)
+            view->data =
+                (char *)view->data + first * view->channel_stride * sbn_dtype_size(slice.dtype);
+    }
+    return slice;
+}
 
 /* The tensors are not empty. Every variant but the reference takes only planes and rows. */
 struct sbn_cpu_kernels {

@@ -20,10 +20,6 @@ enum { FLOAT_LANES = VECTOR_BYTES / 4, DOUBLE_LANES = VECTOR_BYTES / 8 };
 INLINE words load_bytes(const char *from, int size);
 INLINE void store_bytes(char *to, words value, int size);
 
-/* Stores to an aligned address, past the cache. The fence orders such stores before later ones. */
-INLINE void stream_bytes(char *to, words value);
-INLINE void stream_fence(void);
-
 /* 16-bit values sit in the low half of a vector. */
 INLINE floats widen_float16(words packed);
 INLINE words narrow_float16(floats values);
@@ -110,11 +106,38 @@ struct folding {
 
 INLINE struct folding fold_rows(const struct sbn_tensors *tensors)
 {
-    int fold = sbn_rows_to_fold(tensors, FLOAT_LANES, SBN_CPU_TILE);
-    if (sbn_rows_to_fold(tensors, 8 * FLOAT_LANES, SBN_CPU_TILE) > fold)
-        fold = sbn_rows_to_fold(tensors, 8 * FLOAT_LANES, SBN_CPU_TILE);
+    /* Several vectors long where that fits the smallest tile, and otherwise at least whole ones. */
+    enum { LONGEST = SBN_TILE_BYTES / sizeof(double) };
+    int fold = sbn_rows_to_fold(tensors, 8 * FLOAT_LANES, LONGEST);
+    if (fold == 1)
+        fold = sbn_rows_to_fold(tensors, FLOAT_LANES, LONGEST);
     return (struct folding){fold, fold * tensors->channels, tensors->count / fold,
                             (int)(tensors->count % fold) * tensors->channels};
+}
+
+/* The processor's own prefetching loses the thread where rows have gaps between them, as a tile's
+ * do. So each tensor is fetched a few rows ahead, by this many bytes. */
+struct lookahead {
+    int64_t of[SBN_ROLES];
+};
+
+INLINE struct lookahead look_ahead(const struct sbn_tensors *tensors, enum sbn_dtype dtype,
+                                   struct folding folding)
+{
+    enum { BYTES_IN_FLIGHT = 6144 };
+    int rows = (BYTES_IN_FLIGHT - 1) / (folding.columns * sbn_dtype_size(dtype)) + 1;
+    struct lookahead ahead;
+    for (int role = 0; role < SBN_ROLES; role++)
+        ahead.of[role] =
+            tensors->views[role].strides[0] * folding.fold * rows * sbn_dtype_size(dtype);
+    return ahead;
+}
+
+/* The address may be outside the tensor, which does a prefetch no harm. */
+INLINE void prefetch(enum sbn_dtype dtype, const struct line *row, const struct lookahead *ahead,
+                     enum sbn_role role, int64_t column)
+{
+    __builtin_prefetch(row->of[role] + ahead->of[role] + column * sbn_dtype_size(dtype));
 }
 
 /* Calls function(dtype, ...) with the dtype as a constant. */

@@ -94,7 +94,7 @@ INLINE void reduce_planes(enum sbn_dtype dtype, enum reduction kind,
 }
 
 struct column_sums {
-    double center[SBN_CPU_TILE], sum[SBN_CPU_TILE], dot[SBN_CPU_TILE];
+    double center[SBN_MOST_TILE_CHANNELS], sum[SBN_MOST_TILE_CHANNELS], dot[SBN_MOST_TILE_CHANNELS];
 } __attribute__((aligned(64)));
 
 INLINE struct wide load_wide(enum sbn_dtype dtype, const double *from)
@@ -115,22 +115,30 @@ INLINE void store_wide(enum sbn_dtype dtype, double *to, struct wide wide)
 enum { ROWS_AT_ONCE = 4 };
 
 INLINE void reduce_columns(enum sbn_dtype dtype, enum reduction kind, const struct line *rows,
-                           int row_count, int column, int lanes, struct column_sums *table)
+                           const struct lookahead *ahead, int row_count, int column, int lanes,
+                           struct column_sums *table)
 {
     struct wide center = load_wide(dtype, table->center + column);
     struct wide_sums sums = {load_wide(dtype, table->sum + column),
                              load_wide(dtype, table->dot + column)};
 #pragma GCC unroll 4
-    for (int row = 0; row < row_count; row++)
+    for (int row = 0; row < row_count; row++) {
         accumulate(dtype, kind, &rows[row], column, lanes, center, &sums);
+        prefetch(dtype, &rows[row], ahead, SBN_X, column);
+        if (kind != MOMENTS)
+            prefetch(dtype, &rows[row], ahead, SBN_ADDEND, column);
+        if (kind == GATED_GRADIENT)
+            prefetch(dtype, &rows[row], ahead, SBN_GATE, column);
+    }
     store_wide(dtype, table->sum + column, sums.sum);
     store_wide(dtype, table->dot + column, sums.dot);
 }
 
 /* Takes rows `first`, `first + step` and so on, to share the loads and stores of the table. */
 INLINE void reduce_row_set(enum sbn_dtype dtype, enum reduction kind,
-                           const struct sbn_tensors *tensors, int64_t first, int64_t step,
-                           int row_count, int columns, struct column_sums *table)
+                           const struct sbn_tensors *tensors, const struct lookahead *ahead,
+                           int64_t first, int64_t step, int row_count, int columns,
+                           struct column_sums *table)
 {
     const int lanes = value_lanes(dtype);
     struct line rows[ROWS_AT_ONCE];
@@ -139,9 +147,9 @@ INLINE void reduce_row_set(enum sbn_dtype dtype, enum reduction kind,
         rows[row] = line_at(tensors, dtype, 0, 0, first + row * step);
     int column = 0;
     for (; column + lanes <= columns; column += lanes)
-        reduce_columns(dtype, kind, rows, row_count, column, lanes, table);
+        reduce_columns(dtype, kind, rows, ahead, row_count, column, lanes, table);
     if (column < columns)
-        reduce_columns(dtype, kind, rows, row_count, column, columns - column, table);
+        reduce_columns(dtype, kind, rows, ahead, row_count, column, columns - column, table);
 }
 
 INLINE void reduce_rows(enum sbn_dtype dtype, enum reduction kind,
@@ -150,17 +158,22 @@ INLINE void reduce_rows(enum sbn_dtype dtype, enum reduction kind,
 {
     const int channels = tensors->channels;
     const struct folding folding = fold_rows(tensors);
-    struct column_sums table = {0};
+    const struct lookahead ahead = look_ahead(tensors, dtype, folding);
+    struct column_sums table;
+    size_t used = (folding.columns + FLOAT_LANES - 1) / FLOAT_LANES * sizeof(double[FLOAT_LANES]);
+    memset(table.center, 0, used);
+    memset(table.sum, 0, used);
+    memset(table.dot, 0, used);
     for (int column = 0; column < folding.columns; column += channels)
         memcpy(table.center + column, center, channels * sizeof *center);
 
     /* The rows of a set lie far apart, so that the prefetcher sees a few plain streams. */
     int64_t sets = folding.rows / ROWS_AT_ONCE;
     for (int64_t set = 0; set < sets; set++)
-        reduce_row_set(dtype, kind, tensors, set * folding.fold, sets * folding.fold, ROWS_AT_ONCE,
-                       folding.columns, &table);
+        reduce_row_set(dtype, kind, tensors, &ahead, set * folding.fold, sets * folding.fold,
+                       ROWS_AT_ONCE, folding.columns, &table);
     for (int64_t row = sets * ROWS_AT_ONCE; row * folding.fold < tensors->count; row++)
-        reduce_row_set(dtype, kind, tensors, row * folding.fold, 0, 1,
+        reduce_row_set(dtype, kind, tensors, &ahead, row * folding.fold, 0, 1,
                        row < folding.rows ? folding.columns : folding.last_columns, &table);
 
     for (int column = 0; column < folding.columns; column += channels) {

@@ -85,28 +85,39 @@ INLINE void transform_planes(struct recipe recipe, const struct sbn_tensors *ten
     }
 }
 
-union column_values {
-    float narrow[SBN_CPU_TILE];
-    double wide[SBN_CPU_TILE];
-    words vectors[SBN_CPU_TILE / DOUBLE_LANES];
-};
-
-struct column_coefficients {
-    union column_values center, scale, offset, gain;
-};
-
-INLINE void set_column(enum sbn_dtype dtype, union column_values *values, int column, double value)
+INLINE void set_lane(enum sbn_dtype dtype, words *vector, int lane, double value)
 {
+    float narrow = (float)value;
     if (dtype == SBN_FLOAT64)
-        values->wide[column] = value;
+        memcpy((char *)vector + lane * sizeof value, &value, sizeof value);
     else
-        values->narrow[column] = (float)value;
+        memcpy((char *)vector + lane * sizeof narrow, &narrow, sizeof narrow);
 }
 
-INLINE struct coefficients coefficients_at(const struct column_coefficients *table, int vector)
+INLINE void fill_table(enum sbn_dtype dtype, const struct sbn_affine *affine, int channels,
+                       int columns, struct coefficients *table)
 {
-    return (struct coefficients){table->center.vectors[vector], table->scale.vectors[vector],
-                                 table->offset.vectors[vector], table->gain.vectors[vector]};
+    for (int column = 0, channel = 0; column < columns; column += value_lanes(dtype), table++) {
+        for (int lane = 0; lane < value_lanes(dtype); lane++) {
+            set_lane(dtype, &table->center, lane, affine[channel].center);
+            set_lane(dtype, &table->scale, lane, affine[channel].scale);
+            set_lane(dtype, &table->offset, lane, affine[channel].offset);
+            set_lane(dtype, &table->gain, lane, affine[channel].gain);
+            channel = channel + 1 < channels ? channel + 1 : 0;
+        }
+    }
+}
+
+INLINE void prefetch_row(struct recipe recipe, const struct line *row,
+                         const struct lookahead *ahead, int column)
+{
+#pragma GCC unroll 5
+    for (int role = 0; role < SBN_ROLES; role++) {
+        bool always = role == SBN_X || role == SBN_RESULT ||
+                      (role == SBN_ADDEND && recipe.form == X_AND_ADDEND);
+        if (recipe.form == ANY_FORM ? row->of[role] != NULL : always)
+            prefetch(recipe.dtype, row, ahead, role, column);
+    }
 }
 
 INLINE void transform_rows(struct recipe recipe, const struct sbn_tensors *tensors,
@@ -115,24 +126,19 @@ INLINE void transform_rows(struct recipe recipe, const struct sbn_tensors *tenso
     const enum sbn_dtype dtype = recipe.dtype;
     const int lanes = value_lanes(dtype);
     const struct folding folding = fold_rows(tensors);
-    struct column_coefficients table;
-    /* On to the end of the last vector, so that no lane computes on garbage. */
-    for (int column = 0, channel = 0; column < folding.columns || column % lanes; column++) {
-        set_column(dtype, &table.center, column, affine[channel].center);
-        set_column(dtype, &table.scale, column, affine[channel].scale);
-        set_column(dtype, &table.offset, column, affine[channel].offset);
-        set_column(dtype, &table.gain, column, affine[channel].gain);
-        channel = channel + 1 < tensors->channels ? channel + 1 : 0;
-    }
+    const struct lookahead ahead = look_ahead(tensors, dtype, folding);
+    struct coefficients table[SBN_MOST_TILE_CHANNELS / FLOAT_LANES];
+    fill_table(dtype, affine, tensors->channels, folding.columns, table);
     for (int64_t row = 0; row * folding.fold < tensors->count; row++) {
         struct line line = line_at(tensors, dtype, 0, 0, row * folding.fold);
         int columns = row < folding.rows ? folding.columns : folding.last_columns;
         int column = 0, vector = 0;
-        for (; column + lanes <= columns; column += lanes, vector++)
-            transform_value(recipe, &line, column, lanes, coefficients_at(&table, vector));
+        for (; column + lanes <= columns; column += lanes, vector++) {
+            transform_value(recipe, &line, column, lanes, table[vector]);
+            prefetch_row(recipe, &line, &ahead, column);
+        }
         if (column < columns)
-            transform_value(recipe, &line, column, columns - column,
-                            coefficients_at(&table, vector));
+            transform_value(recipe, &line, column, columns - column, table[vector]);
     }
 }
 

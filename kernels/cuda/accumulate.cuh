@@ -14,13 +14,14 @@ using ThreadSums = sbn_sums[kSlots][SBN_CUDA_THREADS];
 // one run that it dominates anyway.
 template <typename Real>
 struct MomentsRun {
-    Real origin = 0, count = 0, sum = 0, sumsq = 0;
+    Real origin = 0, sum = 0, sumsq = 0;
+    int count = 0;
 
     __device__ void add(Real x)
     {
         origin = count == 0 ? x : origin;
         Real deviation = x - origin;
-        count += 1;
+        count++;
         sum += deviation;
         sumsq += deviation * deviation;
     }

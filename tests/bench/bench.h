@@ -18,7 +18,8 @@ double median(const double *values, int count);
 /* "ok" or "MISSED". */
 const char *verdict(double figure, double target);
 
-/* Each prints its table, and returns false only if something failed to run or gave a wrong result. */
+/* Each prints its table, and returns false only if something failed to run or gave a wrong result.
+ */
 bool bench_exchange(void);
 bool bench_kernels(void);
 bool bench_service(void);

@@ -79,7 +79,8 @@ static void through_the_daemon(const struct rank *self, struct buffers *buffers)
     EXPECT(global.mean[0] == 2 && global.invstd[CHANNELS - 1] == 1);
 }
 
-static double microseconds_each(const struct rank *self, void (*exchange)(const struct rank *, struct buffers *))
+static double microseconds_each(const struct rank *self,
+                                void (*exchange)(const struct rank *, struct buffers *))
 {
     struct buffers buffers;
     for (int c = 0; c < CHANNELS; c++) {
@@ -110,7 +111,8 @@ static void take_turns(struct rank *self)
 
 static bool measure(int size)
 {
-    struct bare_hub *hub = mmap(NULL, sizeof *hub, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    struct bare_hub *hub =
+        mmap(NULL, sizeof *hub, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     EXPECT(hub != MAP_FAILED);
     pthread_barrierattr_t shared;
     pthread_barrierattr_init(&shared);
@@ -125,8 +127,8 @@ static bool measure(int size)
         return false;
     const struct comparison *result = &hub->comparison;
     double ratio = comparison_ratio(result);
-    printf("%5d  %9.2f  %11.2f  %5.2f  %s\n", size, median(result->subject, ROUNDS), median(result->floor, ROUNDS), ratio,
-           verdict(ratio, 2));
+    printf("%5d  %9.2f  %11.2f  %5.2f  %s\n", size, median(result->subject, ROUNDS),
+           median(result->floor, ROUNDS), ratio, verdict(ratio, 2));
     munmap(hub, sizeof *hub);
     return true;
 }

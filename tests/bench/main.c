@@ -11,7 +11,8 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         bool (*run)(void);
-    } parts[] = {{"exchange", bench_exchange}, {"kernels", bench_kernels}, {"service", bench_service}};
+    } parts[] = {
+        {"exchange", bench_exchange}, {"kernels", bench_kernels}, {"service", bench_service}};
     setvbuf(stdout, NULL, _IOLBF, 0);
     daemon_start(NULL);
     bool succeeded = true;

@@ -1,13 +1,16 @@
 /* What an idle daemon costs, and how soon a death is noticed. */
+#include "proto/handshake.h"
 #include "tests/bench/bench.h"
 #include "tests/support/daemon.h"
 #include "tests/support/job.h"
 #include "tests/support/process.h"
+#include "tests/support/raw_client.h"
 
+#include <math.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { IDLE_SECONDS = 5, KILLS = 21 };
+enum { SETTLING_SECONDS = 2, IDLE_SECONDS = 5, KILLS = 21 };
 enum milestone { READY, RELEASED };
 
 static double cpu_seconds(pid_t pid)
@@ -20,26 +23,40 @@ static double cpu_seconds(pid_t pid)
 
 static void idle(struct rank *self)
 {
-    EXPECT_OK(simple_reduce(self->group, "bn"));
+    struct raw_client client;
+    raw_connect(&client);
+    EXPECT(!raw_join(&client, self->job->id, self->rank, self->job->size));
+    if (*(const bool *)self->job->argument)
+        sbn_expect_replays(client.segment, client.doorbell);
+    struct sbn_header request = {
+        .operation = SBN_OP_MOMENTS, .channels = 256, .arrays = 3, .count = 2};
+    EXPECT(raw_exchange(&client, &request));
     job_reach(self->job, READY);
     job_await(self->job, RELEASED, 1);
+    raw_close(&client);
 }
 
-static bool measure_idling(void)
+/* After a capture the worker cannot sleep, since a graph may post at any time. */
+static bool measure_idling(bool captured)
 {
-    struct job *job = job_create(4, NULL);
-    job_start(job, idle);
-    job_await(job, READY, 4);
+    struct job *job = job_create(4, &captured);
+    for (int rank = 0; rank < job->size; rank++)
+        job_start_unjoined(job, rank, idle);
+    job_await(job, READY, job->size);
     pid_t daemon = test_daemon.pid, worker = (pid_t)json_number(daemon_group(), "worker_pid");
+    sleep_seconds(SETTLING_SECONDS);
     double before = cpu_seconds(daemon) + cpu_seconds(worker);
     sleep_seconds(IDLE_SECONDS);
     double percent = (cpu_seconds(daemon) + cpu_seconds(worker) - before) * 100 / IDLE_SECONDS;
-    double megabytes = (double)(proc_number(daemon, "status", "VmRSS:") + proc_number(worker, "status", "VmRSS:")) * 1024e-6;
-    printf("\nThe daemon and the worker of an idle group of 4, over %d s\n", IDLE_SECONDS);
-    printf("share of a core  %7.3f %%   (target: under 0.5)  %s\n", percent, verdict(percent, 0.5));
-    printf("resident memory  %7.1f MB  (target: under 20)   %s\n", megabytes, verdict(megabytes, 20));
+    long kibibytes =
+        proc_number(daemon, "status", "VmRSS:") + proc_number(worker, "status", "VmRSS:");
+    double megabytes = (double)kibibytes * 1024e-6;
+    printf("%-21s  %11.3f  %11.1f  %s\n", captured ? "captured in a graph" : "plain", percent,
+           megabytes, verdict(fmax(percent / 0.5, megabytes / 20), 1));
     job_reach(job, RELEASED);
-    return job_finish(job);
+    bool succeeded = job_finish(job);
+    EVENTUALLY(!daemon_group());
+    return succeeded;
 }
 
 static void wait_in_vain(struct rank *self)
@@ -73,11 +90,14 @@ static bool measure_noticing(void)
             return false;
     }
     printf("\nFrom a rank's SIGKILL to its peer's error, over %d kills\n", KILLS);
-    printf("median %.2f ms, worst %.2f ms (target: under 100)  %s\n", median(milliseconds, KILLS), worst, verdict(worst, 100));
+    printf("median %.2f ms, worst %.2f ms (target: under 100)  %s\n", median(milliseconds, KILLS),
+           worst, verdict(worst, 100));
     return true;
 }
 
 bool bench_service(void)
 {
-    return measure_idling() && measure_noticing();
+    printf("\nThe daemon and the worker of an idle group of 4 (target: under 0.5%% and 20 MB)\n");
+    printf("group                  %% of a core  resident MB\n");
+    return measure_idling(false) && measure_idling(true) && measure_noticing();
 }

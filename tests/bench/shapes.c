@@ -8,16 +8,18 @@ static const struct {
 
 size_t batch_bytes(const syncbn_batch *batch)
 {
-    return batch->sizes[0] * batch->sizes[1] * batch->sizes[2] * batch->sizes[3] * sbn_dtype_size((enum sbn_dtype)batch->dtype);
+    return batch->sizes[0] * batch->sizes[1] * batch->sizes[2] * batch->sizes[3] *
+           sbn_dtype_size((enum sbn_dtype)batch->dtype);
 }
 
 bool bench_batch(int index, size_t bytes, syncbn_batch *batch)
 {
     int shape = index % COUNT_OF(shapes), kind = index / COUNT_OF(shapes);
-    *batch = (syncbn_batch){.dtype = SYNCBN_FLOAT32 + kind / 2,
-                            .dims = 4,
-                            .sizes = {1, shapes[shape].channels, shapes[shape].side, shapes[shape].side},
-                            .layout = kind % 2};
+    *batch =
+        (syncbn_batch){.dtype = SYNCBN_FLOAT32 + kind / 2,
+                       .dims = 4,
+                       .sizes = {1, shapes[shape].channels, shapes[shape].side, shapes[shape].side},
+                       .layout = kind % 2};
     size_t images = bytes / batch_bytes(batch);
     batch->sizes[0] = images ? (int64_t)images : 1;
     return batch->dtype <= SYNCBN_BFLOAT16;
@@ -26,8 +28,10 @@ bool bench_batch(int index, size_t bytes, syncbn_batch *batch)
 const char *batch_name(const syncbn_batch *batch, char out[64])
 {
     static const char *const dtypes[] = {"", "fp32", "fp64", "fp16", "bf16"};
-    return format_text(out, 64, "%-5s  %-8s  %-15s", dtypes[batch->dtype], batch->layout ? "last" : "first",
-                       TEXT("%ld x %ld x %ld", (long)batch->sizes[1], (long)batch->sizes[2], (long)batch->sizes[3]));
+    return format_text(out, 64, "%-5s  %-8s  %-15s", dtypes[batch->dtype],
+                       batch->layout ? "last" : "first",
+                       TEXT("%ld x %ld x %ld", (long)batch->sizes[1], (long)batch->sizes[2],
+                            (long)batch->sizes[3]));
 }
 
 void fill_with_noise(void *memory, size_t bytes, syncbn_dtype dtype)
@@ -40,9 +44,14 @@ void fill_with_noise(void *memory, size_t bytes, syncbn_dtype dtype)
         memcpy((char *)memory + done, memory, done < bytes - done ? done : bytes - done);
 }
 
-void check_small_version(syncbn_group *group, const struct device *device, const syncbn_batch *batch)
+void check_small_version(syncbn_group *group, const struct device *device,
+                         const syncbn_batch *batch)
 {
-    struct trial trial = {.dtype = batch->dtype, .channels = (int)batch->sizes[1], .dims = 4, .images = {2},
-                          .spatial = {2, batch->sizes[3]}, .layout = batch->layout};
+    struct trial trial = {.dtype = batch->dtype,
+                          .channels = (int)batch->sizes[1],
+                          .dims = 4,
+                          .images = {16},
+                          .spatial = {1, batch->sizes[3]},
+                          .layout = batch->layout};
     trial_check(group, device, &trial);
 }

@@ -16,5 +16,6 @@ const char *batch_name(const syncbn_batch *batch, char out[64]);
 
 void fill_with_noise(void *memory, size_t bytes, syncbn_dtype dtype);
 
-/* Checks two images of the batch's kind against the oracle, so that no wrong kernel is timed. */
-void check_small_version(syncbn_group *group, const struct device *device, const syncbn_batch *batch);
+/* Checks a small batch of the same kind against the oracle, so that no wrong kernel is timed. */
+void check_small_version(syncbn_group *group, const struct device *device,
+                         const syncbn_batch *batch);

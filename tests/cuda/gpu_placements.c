@@ -9,9 +9,7 @@ static bool available(const struct placement *placement)
 /* As many ranks as there are GPUs get one each, and poll on it. The rest are on the host. */
 static const struct device *enter_own_gpu(const struct placement *placement, int rank)
 {
-    int gpus = 0;
-    EXPECT_CUDA(cudaGetDeviceCount(&gpus));
-    if (rank >= gpus)
+    if (rank >= count_gpus())
         return &host_device;
     EXPECT_CUDA(cudaSetDevice(rank));
     return &cuda_device;

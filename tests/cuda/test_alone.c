@@ -13,8 +13,14 @@ static void every_kernel_runs_split_and_unsplit(void **state)
     EXPECT_OK(rank_join(&self));
     for (syncbn_dtype dtype = SYNCBN_FLOAT32; dtype <= SYNCBN_BFLOAT16; dtype++) {
         for (int form = 0; form < 4; form++) {
-            struct trial trial = {.dtype = dtype, .channels = form == 3 ? 136 : 3, .dims = 3, .images = {2},
-                                  .spatial = {form == 3 ? 301 : 20001}, .layout = form % 2, .relu = true, .residual = true};
+            struct trial trial = {.dtype = dtype,
+                                  .channels = form == 3 ? 136 : 3,
+                                  .dims = 3,
+                                  .images = {2},
+                                  .spatial = {form == 3 ? 301 : 20001},
+                                  .layout = form % 2,
+                                  .relu = true,
+                                  .residual = true};
             trial.storage[X] = form == 2 ? OTHER_LAYOUT : DENSE;
             trial_check(self.group, &cuda_device, &trial);
         }

@@ -55,11 +55,20 @@ static syncbn_status pass(const struct rank *self, bool backward, cudaStream_t s
     layer.running_mean = state->running_mean;
     layer.running_var = state->running_var;
     layer.num_batches_tracked = &state->batches;
-    syncbn_batch batch = {.dtype = SYNCBN_FLOAT64, .dims = 2, .sizes = {1, CHANNELS}, .device = device_of_rank, .stream = stream};
+    syncbn_batch batch = {.dtype = SYNCBN_FLOAT64,
+                          .dims = 2,
+                          .sizes = {1, CHANNELS},
+                          .device = device_of_rank,
+                          .stream = stream};
     if (!backward)
-        return syncbn_forward(self->group, &layer, &batch, &(syncbn_forward_args){.x.data = state->x, .y.data = state->y, .saved = state->saved});
+        return syncbn_forward(
+            self->group, &layer, &batch,
+            &(syncbn_forward_args){.x.data = state->x, .y.data = state->y, .saved = state->saved});
     return syncbn_backward(self->group, &layer, &batch,
-                           &(syncbn_backward_args){.x.data = state->x, .grad_y.data = state->grad_y, .saved = state->saved, .grad_x.data = state->grad_x});
+                           &(syncbn_backward_args){.x.data = state->x,
+                                                   .grad_y.data = state->grad_y,
+                                                   .saved = state->saved,
+                                                   .grad_x.data = state->grad_x});
 }
 
 static syncbn_status forward(const struct rank *self, cudaStream_t stream)
@@ -80,7 +89,8 @@ static struct state *warm_up(const struct rank *self)
 static void expect_done(const struct rank *self, int64_t batches)
 {
     EXPECT_OK(syncbn_check(self->group));
-    EXPECT(state_of_rank->batches == batches && state_of_rank->y[CHANNELS - 1] == (self->rank ? 0.5 : -0.5));
+    EXPECT(state_of_rank->batches == batches &&
+           state_of_rank->y[CHANNELS - 1] == (self->rank ? 0.5 : -0.5));
     EXPECT_NEAR(state_of_rank->running_mean[0], 2, 1e-12);
 }
 
@@ -88,7 +98,8 @@ static void expect_nan_and_no_update(void)
 {
     EXPECT_CUDA(cudaDeviceSynchronize());
     for (int c = 0; c < CHANNELS; c++)
-        EXPECT(isnan(state_of_rank->y[c]) && state_of_rank->running_mean[c] == 2 && state_of_rank->running_var[c] == 8);
+        EXPECT(isnan(state_of_rank->y[c]) && state_of_rank->running_mean[c] == 2 &&
+               state_of_rank->running_var[c] == 8);
     EXPECT(state_of_rank->batches == 1);
     memset(state_of_rank->y, 0, sizeof state_of_rank->y);
 }
@@ -282,7 +293,7 @@ static void expect_nan_from_now_on(const struct rank *self, syncbn_status status
 static void enqueue_many(const struct rank *self)
 {
     EXPECT_CUDA(hold_stream(&state_of_rank->release, 60 * SBN_SECOND, NULL));
-    for (int step = 0; step < 100; step++)
+    for (int step = 0; step < 40; step++)
         EXPECT_OK(forward(self, NULL));
     sbn_store(&state_of_rank->release, 1);
 }
@@ -347,7 +358,8 @@ static void a_group_stays_on_its_device_and_leaves_the_current_one_alone(struct 
     enter(self, true);
     EXPECT_OK(forward(self, NULL));
     EXPECT_CUDA(cudaSetDevice(1));
-    EXPECT_ERROR(forward(self, NULL), SYNCBN_ERR_ARGUMENT, "bound to CUDA device 0", "current device is 1");
+    EXPECT_ERROR(forward(self, NULL), SYNCBN_ERR_ARGUMENT, "bound to CUDA device 0",
+                 "current device is 1");
     syncbn_leave(self->group);
     self->group = NULL;
     EXPECT_CUDA(cudaGetDevice(&current));
@@ -385,7 +397,13 @@ static void run_scenario(void **state)
     assert_true(job_finish(job));
 }
 
-#define SCENARIO(main, gpus, timeout) {#main, run_scenario, daemon_start, daemon_finish, &(struct scenario){main, gpus, timeout}}
+#define SCENARIO(main, gpus, timeout)                                                              \
+    {                                                                                              \
+#main, run_scenario, daemon_start, daemon_finish, &(struct scenario)                       \
+        {                                                                                          \
+            main, gpus, timeout                                                                    \
+        }                                                                                          \
+    }
 
 int main(void)
 {

@@ -55,8 +55,10 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, in
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device)
 {
-    *properties = (struct cudaDeviceProp){.name = "simulator", .uuid = {{1, (char)device}}, .l2CacheSize = 65536};
-    return cudaDeviceGetAttribute(&properties->multiProcessorCount, cudaDevAttrMultiProcessorCount, device);
+    *properties = (struct cudaDeviceProp){
+        .name = "simulator", .uuid = {{1, (char)device}}, .l2CacheSize = 65536};
+    return cudaDeviceGetAttribute(&properties->multiProcessorCount, cudaDevAttrMultiProcessorCount,
+                                  device);
 }
 
 static cudaError_t add_region(struct region model)
@@ -130,13 +132,15 @@ cudaError_t cudaHostRegister(void *memory, size_t size, unsigned flags)
     void *alias = mremap(memory, 0, size, MREMAP_MAYMOVE);
     if (alias == MAP_FAILED)
         return cudaErrorInvalidValue;
-    return add_region((struct region){.start = memory, .size = size, .type = cudaMemoryTypeHost, .alias = alias});
+    return add_region(
+        (struct region){.start = memory, .size = size, .type = cudaMemoryTypeHost, .alias = alias});
 }
 
 cudaError_t cudaHostUnregister(void *memory)
 {
     struct region region = find_region(memory, true);
-    return region.alias && munmap(region.alias, region.size) == 0 ? cudaSuccess : cudaErrorInvalidValue;
+    return region.alias && munmap(region.alias, region.size) == 0 ? cudaSuccess
+                                                                  : cudaErrorInvalidValue;
 }
 
 cudaError_t cudaHostGetDevicePointer(void **alias, void *memory, unsigned flags)

@@ -1,6 +1,3 @@
-/* The C library's checked longjmp refuses to change stacks. */
-#undef _FORTIFY_SOURCE
-
 #include "tests/sim/kernel.h"
 
 #include "proto/clock.h"
@@ -8,7 +5,6 @@
 #include <err.h>
 #include <pthread.h>
 #include <sched.h>
-#include <setjmp.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -25,7 +21,7 @@ enum { WARP = 32, STACK_BYTES = 256 * 1024 };
 __thread struct sim_index threadIdx, blockIdx;
 
 struct context {
-    jmp_buf registers;
+    void *registers[5]; /* as __builtin_setjmp wants them */
     const void *stack;
     size_t stack_size;
 };
@@ -58,13 +54,19 @@ struct processor {
 
 static __thread struct processor *processor;
 
-/* swapcontext would make a system call at every switch. */
-static void switch_to(struct context *from, struct context *to)
+/* The compiler's own jumps cost a few instructions, where swapcontext makes a system call, as does
+ * AddressSanitizer for each longjmp. */
+__attribute__((noinline, no_sanitize_address)) static void jump_to(struct context *to)
+{
+    __builtin_longjmp(to->registers, 1);
+}
+
+__attribute__((no_sanitize_address)) static void switch_to(struct context *from, struct context *to)
 {
     __attribute__((unused)) void *fake_stack = NULL;
-    if (_setjmp(from->registers) == 0) {
+    if (__builtin_setjmp(from->registers) == 0) {
         __sanitizer_start_switch_fiber(&fake_stack, to->stack, to->stack_size);
-        _longjmp(to->registers, 1);
+        jump_to(to);
     }
     __sanitizer_finish_switch_fiber(fake_stack, NULL, NULL);
 }
@@ -76,7 +78,8 @@ static void give_way(void)
 
 static void fiber_main(void)
 {
-    __sanitizer_finish_switch_fiber(NULL, &processor->scheduler.stack, &processor->scheduler.stack_size);
+    __sanitizer_finish_switch_fiber(NULL, &processor->scheduler.stack,
+                                    &processor->scheduler.stack_size);
     for (;;) {
         give_way();
         processor->kernel->invoke(processor->kernel->function, processor->parameter);
@@ -94,7 +97,7 @@ static void start_fiber(unsigned thread)
     context->stack_size = start.uc_stack.ss_size = STACK_BYTES;
     makecontext(&start, fiber_main, 0);
     threadIdx.x = thread;
-    if (_setjmp(processor->scheduler.registers) == 0) {
+    if (__builtin_setjmp(processor->scheduler.registers) == 0) {
         __sanitizer_start_switch_fiber(&fake_stack, start.uc_stack.ss_sp, STACK_BYTES);
         setcontext(&start);
     }

@@ -30,7 +30,8 @@ struct sim_kernel {
 void sim_run_kernel(const struct sim_kernel *kernel, const void *parameter);
 
 /* For the host. */
-cudaError_t sim_launch(const struct sim_kernel *kernel, const void *parameter, size_t size, cudaStream_t stream);
+cudaError_t sim_launch(const struct sim_kernel *kernel, const void *parameter, size_t size,
+                       cudaStream_t stream);
 
 /* For a kernel's threads. */
 bool sim_barrier(bool vote); /* returns whether any voted yes */

@@ -129,7 +129,8 @@ cudaError_t sim_refuse_during_capture(void)
     return captures_open ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
 }
 
-cudaError_t sim_launch(const struct sim_kernel *kernel, const void *parameter, size_t size, cudaStream_t stream)
+cudaError_t sim_launch(const struct sim_kernel *kernel, const void *parameter, size_t size,
+                       cudaStream_t stream)
 {
     if (kernel->blocks == 0 || kernel->threads == 0 || kernel->threads > SIM_MAX_THREADS)
         return cudaErrorInvalidConfiguration;
@@ -139,16 +140,19 @@ cudaError_t sim_launch(const struct sim_kernel *kernel, const void *parameter, s
     return enqueue(resolve(stream), &node);
 }
 
-cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t stream)
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind,
+                            cudaStream_t stream)
 {
     HOLD_LOCK;
-    return enqueue(resolve(stream), &(struct sim_node){.kind = COPY, .to = to, .from = from, .size = size});
+    return enqueue(resolve(stream),
+                   &(struct sim_node){.kind = COPY, .to = to, .from = from, .size = size});
 }
 
 cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t stream)
 {
     HOLD_LOCK;
-    return enqueue(resolve(stream), &(struct sim_node){.kind = FILL, .to = to, .value = value, .size = size});
+    return enqueue(resolve(stream),
+                   &(struct sim_node){.kind = FILL, .to = to, .value = value, .size = size});
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags)
@@ -219,7 +223,8 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
     event->capture = stream->capture;
     if (stream->capture)
         return cudaSuccess;
-    return enqueue(stream, &(struct sim_node){.kind = RECORD, .event = event, .generation = ++event->recorded});
+    return enqueue(stream, &(struct sim_node){
+                               .kind = RECORD, .event = event, .generation = ++event->recorded});
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags)
@@ -229,7 +234,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
     if (stream->capture)
         return stream->capture == event->capture ? cudaSuccess : cudaErrorStreamCaptureIsolation;
     if (!event->capture)
-        return enqueue(stream, &(struct sim_node){.kind = WAIT, .event = event, .generation = event->recorded});
+        return enqueue(stream, &(struct sim_node){
+                                   .kind = WAIT, .event = event, .generation = event->recorded});
     if (!captures_open)
         return cudaErrorInvalidValue;
     stream->capture = event->capture;
@@ -272,8 +278,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph)
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status,
-                                     unsigned long long *id, void *graph, void *dependencies, void *edges,
-                                     size_t *count)
+                                     unsigned long long *id, void *graph, void *dependencies,
+                                     void *edges, size_t *count)
 {
     HOLD_LOCK;
     const struct sim_graph *capture = resolve(stream)->capture;
@@ -290,7 +296,8 @@ cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes, size_t 
     return nodes ? cudaErrorInvalidValue : cudaSuccess;
 }
 
-cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *exec, cudaGraph_t graph, unsigned long long flags)
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *exec, cudaGraph_t graph,
+                                          unsigned long long flags)
 {
     graph->owners++;
     *exec = graph;

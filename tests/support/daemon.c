@@ -24,7 +24,8 @@ void daemon_restart(void)
 {
     size_t old = strlen(daemon_log());
     test_daemon.pid =
-        start_program(test_daemon.log, (const char *[]){built("bin/syncbnd"), "--socket", test_daemon.socket, NULL});
+        start_program(test_daemon.log,
+                      (const char *[]){built("bin/syncbnd"), "--socket", test_daemon.socket, NULL});
     EVENTUALLY(strstr(daemon_log() + old, "is listening") || !is_alive(test_daemon.pid));
     EXPECT_TEXT(daemon_log() + old, "is listening");
 }
@@ -33,7 +34,8 @@ int daemon_start(void **state)
 {
     test_daemon = (struct test_daemon){.directory = "/tmp/syncbn-test-XXXXXX"};
     EXPECT(mkdtemp(test_daemon.directory) && chmod(test_daemon.directory, 0755) == 0);
-    snprintf(test_daemon.socket, sizeof test_daemon.socket, "%s/syncbnd.sock", test_daemon.directory);
+    snprintf(test_daemon.socket, sizeof test_daemon.socket, "%s/syncbnd.sock",
+             test_daemon.directory);
     setenv("SYNCBN_SOCKET", test_daemon.socket, 1);
     test_daemon.log = memfd_create("log", MFD_CLOEXEC);
     EXPECT(test_daemon.log >= 0 && fcntl(test_daemon.log, F_SETFL, O_APPEND) == 0);
@@ -84,7 +86,8 @@ json_t *json_at(json_t *root, const char *path)
 {
     char *rest = TEXT("%s", path);
     for (char *key; root && (key = strsep(&rest, "/"));)
-        root = json_is_array(root) ? json_array_get(root, strtoul(key, NULL, 10)) : json_object_get(root, key);
+        root = json_is_array(root) ? json_array_get(root, strtoul(key, NULL, 10))
+                                   : json_object_get(root, key);
     return root;
 }
 

@@ -1,6 +1,5 @@
 #include "tests/support/expect.h"
 
-#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -35,7 +34,8 @@ void expect_text(const char *file, int line, const char *text, const char *const
             expect_failed(file, line, "\"%s\" is not in: %s", *parts, text);
 }
 
-void expect_status(const char *file, int line, syncbn_status actual, syncbn_status wanted, const char *const *parts)
+void expect_status(const char *file, int line, syncbn_status actual, syncbn_status wanted,
+                   const char *const *parts)
 {
     if (actual != wanted)
         expect_failed(file, line, "got \"%s\", not \"%s\": %s", syncbn_status_name(actual),
@@ -43,16 +43,12 @@ void expect_status(const char *file, int line, syncbn_status actual, syncbn_stat
     expect_text(file, line, syncbn_last_error(), parts);
 }
 
-bool is_near(long double actual, long double wanted, long double tolerance)
-{
-    return fabsl(actual - wanted) <= tolerance;
-}
-
-void expect_near(const char *file, int line, const char *what, long double actual, long double wanted,
-                 long double tolerance)
+void expect_near(const char *file, int line, const char *what, long double actual,
+                 long double wanted, long double tolerance)
 {
     if (!is_near(actual, wanted, tolerance))
-        expect_failed(file, line, "%s is %.17Lg, not within %Lg of %.17Lg", what, actual, tolerance, wanted);
+        expect_failed(file, line, "%s is %.17Lg, not within %Lg of %.17Lg", what, actual, tolerance,
+                      wanted);
 }
 
 char *format_text(char *out, size_t size, const char *format, ...)

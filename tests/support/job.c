@@ -13,7 +13,8 @@ enum { RANK_LIFETIME_SECONDS = 240 };
 
 struct job *job_create(int size, const void *argument)
 {
-    struct job *job = mmap(NULL, sizeof *job, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    struct job *job =
+        mmap(NULL, sizeof *job, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     EXPECT(job != MAP_FAILED && size <= JOB_MAX_RANKS);
     *job = (struct job){.size = size, .timeout = 3600, .argument = argument};
     EXPECT_OK(syncbn_new_id(job->id));
@@ -103,8 +104,9 @@ syncbn_status simple_reduce(syncbn_group *group, const char *layer)
     const double sum = 4, sumsq = 10;
     double mean = 0, invstd = 0;
     syncbn_stats global = {.mean = &mean, .invstd = &invstd};
-    syncbn_status status =
-        syncbn_reduce(group, layer, &(syncbn_moments){.channels = 1, .count = 2, .sum = &sum, .sumsq = &sumsq}, 0, &global);
+    syncbn_status status = syncbn_reduce(
+        group, layer, &(syncbn_moments){.channels = 1, .count = 2, .sum = &sum, .sumsq = &sumsq}, 0,
+        &global);
     if (status == SYNCBN_OK)
         EXPECT(mean == 2 && invstd == 1 && global.count == 2 * (uint64_t)syncbn_size(group));
     else

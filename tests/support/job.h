@@ -53,12 +53,12 @@ void job_await(struct job *job, int milestone, int count);
 syncbn_status simple_reduce(syncbn_group *group, const char *layer);
 
 /* Defines a cmocka test in which `size` ranks run the function body that follows, with `self`. */
-#define JOB_TEST(name, size) \
-    static void name##_rank(struct rank *self); \
-    static void name(void **state) \
-    { \
-        assert_true(run_job(size, name##_rank, NULL)); \
-    } \
+#define JOB_TEST(name, size)                                                                       \
+    static void name##_rank(struct rank *self);                                                    \
+    static void name(void **state)                                                                 \
+    {                                                                                              \
+        assert_true(run_job(size, name##_rank, NULL));                                             \
+    }                                                                                              \
     static void name##_rank(struct rank *self)
 
 /* "rank 1 (pid 4711 on node-a)", as failures name it. */

@@ -23,7 +23,8 @@ void oracle_forward(struct oracle *oracle)
             oracle->mean += rest / oracle->count;
         }
         for (int64_t i = 0; i < oracle->count; i++)
-            oracle->variance += (oracle->x[i] - oracle->mean) * (oracle->x[i] - oracle->mean) / oracle->count;
+            oracle->variance +=
+                (oracle->x[i] - oracle->mean) * (oracle->x[i] - oracle->mean) / oracle->count;
     }
     oracle->invstd = 1 / sqrtl(oracle->variance + eps);
 }
@@ -33,7 +34,8 @@ struct truth oracle_y(const struct oracle *oracle, int64_t i)
     long double residual = oracle->residual ? oracle->residual[i] : 0;
     long double y = normalized(oracle, i) * oracle->weight + oracle->bias + residual;
     return (struct truth){oracle->relu && y < 0 ? 0 : y,
-                          (1 + fabsl(normalized(oracle, i))) * fabs(oracle->weight) + fabs(oracle->bias) + fabsl(residual)};
+                          (1 + fabsl(normalized(oracle, i))) * fabs(oracle->weight) +
+                              fabs(oracle->bias) + fabsl(residual)};
 }
 
 static bool updates_running(const struct oracle *oracle)
@@ -46,7 +48,8 @@ struct truth oracle_running_mean(const struct oracle *oracle)
     if (!updates_running(oracle))
         return (struct truth){oracle->running_mean, 0};
     return (struct truth){(1 - momentum) * oracle->running_mean + momentum * oracle->mean,
-                          fabs(oracle->running_mean) + fabsl(oracle->mean) + sqrtl(oracle->variance)};
+                          fabs(oracle->running_mean) + fabsl(oracle->mean) +
+                              sqrtl(oracle->variance)};
 }
 
 struct truth oracle_running_var(const struct oracle *oracle)
@@ -100,6 +103,8 @@ struct truth oracle_grad_x(const struct oracle *oracle, int64_t i)
     long double gain = oracle->weight * oracle->invstd;
     if (oracle->eval)
         return (struct truth){gradient * gain, fabsl(gradient * gain)};
-    return (struct truth){(gradient - oracle->mean_gradient - normalized(oracle, i) * oracle->mean_product) * gain,
-                          (fabsl(gradient) + oracle->gradient_size * (1 + fabsl(normalized(oracle, i)))) * fabsl(gain)};
+    return (struct truth){
+        (gradient - oracle->mean_gradient - normalized(oracle, i) * oracle->mean_product) * gain,
+        (fabsl(gradient) + oracle->gradient_size * (1 + fabsl(normalized(oracle, i)))) *
+            fabsl(gain)};
 }

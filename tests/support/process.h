@@ -40,7 +40,7 @@ void sleep_seconds(double seconds);
 double now_seconds(void);
 
 /* Polls until the condition holds, for up to 30 s. */
-#define EVENTUALLY(condition) \
-    for (double give_up_at = now_seconds() + 30; !(condition); sleep_seconds(0.005)) \
-        if (now_seconds() > give_up_at) \
-            expect_failed(__FILE__, __LINE__, "never came true: %s", #condition)
+#define EVENTUALLY(condition)                                                                      \
+    for (double give_up_at = now_seconds() + 30; !(condition); sleep_seconds(0.005))               \
+        if (now_seconds() > give_up_at)                                                            \
+    expect_failed(__FILE__, __LINE__, "never came true: %s", #condition)

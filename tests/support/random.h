@@ -18,7 +18,8 @@ static inline struct random random_from(uint32_t seed)
 {
     /* Spread, since neighbouring seeds would otherwise start alike. */
     uint32_t spread = seed * 2654435761U;
-    struct random random = {{(unsigned short)seed, (unsigned short)spread, (unsigned short)(spread >> 16)}};
+    struct random random = {
+        {(unsigned short)seed, (unsigned short)spread, (unsigned short)(spread >> 16)}};
     random_uniform(&random);
     return random;
 }

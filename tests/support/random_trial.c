@@ -13,15 +13,20 @@ static syncbn_dtype any_dtype(struct random *random)
 static void choose_shape(struct trial *trial, struct random *random, int size)
 {
     /* Around the widths of vectors, packs, tiles and blocks. */
-    static const int channels[] = {1, 2, 3, 4, 5, 7, 8, 12, 15, 16, 17, 31, 32, 33, 48, 64, 72, 100, 129, 256, 515};
+    static const int channels[] = {1,  2,  3,  4,  5,  7,  8,   12,  15,  16, 17,
+                                   31, 32, 33, 48, 64, 72, 100, 129, 256, 515};
     enum { MOST_ELEMENTS_AN_IMAGE = 6000 };
     trial->channels = channels[random_below(random, COUNT_OF(channels))];
     trial->dims = one_in(random, 8) ? 6 + random_below(random, 3) : 2 + random_below(random, 4);
-    double longest = pow((double)MOST_ELEMENTS_AN_IMAGE / trial->channels, 1.0 / fmax(1, trial->dims - 2));
+    double longest =
+        pow((double)MOST_ELEMENTS_AN_IMAGE / trial->channels, 1.0 / fmax(1, trial->dims - 2));
     for (int dim = 2; dim < trial->dims; dim++)
         trial->spatial[dim - 2] = 1 + random_below(random, (int)longest + 1);
     for (int rank = 0; rank < size; rank++)
-        trial->images[rank] = one_in(random, 6) ? 0 : 1 + random_below(random, trial->dims == 2 ? 70 : 5);
+        trial->images[rank] =
+            one_in(random, 6)
+                ? 0
+                : 1 + random_below(random, trial->dims == 2 || one_in(random, 12) ? 40 : 5);
     trial->images[random_below(random, size)] += 2;
 }
 

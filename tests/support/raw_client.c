@@ -13,7 +13,8 @@ void raw_connect(struct raw_client *client)
 {
     *client = (struct raw_client){.doorbell = -1};
     EXPECT(!sbn_segment_create(PATIENCE, &client->segment_file, &client->segment, &client->error));
-    EXPECT(!sbn_endpoint_connect(&client->daemon, sbn_socket_path(NULL), sbn_now() + PATIENCE, &client->error));
+    EXPECT(!sbn_endpoint_connect(&client->daemon, sbn_socket_path(NULL), sbn_now() + PATIENCE,
+                                 &client->error));
 }
 
 struct sbn_join raw_request(const char *id, int rank, int size)
@@ -23,16 +24,19 @@ struct sbn_join raw_request(const char *id, int rank, int size)
     return join;
 }
 
-sbn_status raw_await(struct raw_client *client, enum sbn_message_type expected, struct sbn_message *message)
+sbn_status raw_await(struct raw_client *client, enum sbn_message_type expected,
+                     struct sbn_message *message)
 {
-    return sbn_endpoint_await(&client->daemon, expected, sbn_now() + PATIENCE, message, &client->error);
+    return sbn_endpoint_await(&client->daemon, expected, sbn_now() + PATIENCE, message,
+                              &client->error);
 }
 
 sbn_status raw_join(struct raw_client *client, const char *id, int rank, int size)
 {
     struct sbn_join join = raw_request(id, rank, size);
     struct sbn_message joined;
-    EXPECT(!sbn_endpoint_send(&client->daemon, SBN_MESSAGE_JOIN, &join, &client->segment_file, 1, &client->error));
+    EXPECT(!sbn_endpoint_send(&client->daemon, SBN_MESSAGE_JOIN, &join, &client->segment_file, 1,
+                              &client->error));
     sbn_status status = raw_await(client, SBN_MESSAGE_JOINED, &joined);
     if (!status)
         client->doorbell = joined.descriptors[0];

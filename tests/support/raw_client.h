@@ -17,7 +17,8 @@ void raw_connect(struct raw_client *client);
 struct sbn_join raw_request(const char *id, int rank, int size);
 
 /* Both leave a failure's sentence in `error`. */
-sbn_status raw_await(struct raw_client *client, enum sbn_message_type expected, struct sbn_message *message);
+sbn_status raw_await(struct raw_client *client, enum sbn_message_type expected,
+                     struct sbn_message *message);
 sbn_status raw_join(struct raw_client *client, const char *id, int rank, int size);
 
 /* Posts `header` as the next exchange. Returns whether a reply came. */

@@ -49,8 +49,8 @@ static int64_t place_of(const struct tensor *tensor, int64_t element)
     return place;
 }
 
-struct tensor tensor_create(const struct device *device, const syncbn_batch *batch, enum storage storage,
-                            int lead, const double *values)
+struct tensor tensor_create(const struct device *device, const syncbn_batch *batch,
+                            enum storage storage, int lead, const double *values)
 {
     struct tensor tensor = {.device = device, .batch = *batch, .has_strides = storage != DENSE};
     lay_out(&tensor, storage, lead);
@@ -64,9 +64,11 @@ struct tensor tensor_create(const struct device *device, const syncbn_batch *bat
     return tensor;
 }
 
-struct tensor vector_create(const struct device *device, syncbn_dtype dtype, int64_t length, const double *values)
+struct tensor vector_create(const struct device *device, syncbn_dtype dtype, int64_t length,
+                            const double *values)
 {
-    return tensor_create(device, &(syncbn_batch){.dtype = dtype, .dims = 2, .sizes = {1, length}}, DENSE, 0, values);
+    return tensor_create(device, &(syncbn_batch){.dtype = dtype, .dims = 2, .sizes = {1, length}},
+                         DENSE, 0, values);
 }
 
 void *tensor_data(const struct tensor *tensor)

@@ -28,9 +28,10 @@ struct tensor {
 };
 
 /* `lead` unused elements come first, which misaligns it. Without `values` it is full of NaN. */
-struct tensor tensor_create(const struct device *device, const syncbn_batch *batch, enum storage storage,
-                            int lead, const double *values);
-struct tensor vector_create(const struct device *device, syncbn_dtype dtype, int64_t length, const double *values);
+struct tensor tensor_create(const struct device *device, const syncbn_batch *batch,
+                            enum storage storage, int lead, const double *values);
+struct tensor vector_create(const struct device *device, syncbn_dtype dtype, int64_t length,
+                            const double *values);
 
 /* NULL for an empty tensor, or one that is all zeros as a struct. */
 void *tensor_data(const struct tensor *tensor);

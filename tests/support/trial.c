@@ -12,8 +12,8 @@ struct run {
     syncbn_group *group;
     syncbn_batch batch;
     syncbn_dtype parameter_dtype, running_dtype;
-    int64_t plane, total;  /* values of a channel in one image, and in the whole batch */
-    int64_t first, count;  /* this rank's among them */
+    int64_t plane, total;         /* values of a channel in one image, and in the whole batch */
+    int64_t first, count;         /* this rank's among them */
     double *whole[TRIAL_TENSORS]; /* channel after channel */
     double *parameters[PARAMETERS];
     struct oracle *oracles;
@@ -54,7 +54,8 @@ static double varied_noise(const struct sample *sample)
     return sample->noise * (1 + sample->channel % 3) + sample->channel % 7 - sample->rank;
 }
 
-static double *generate(const struct run *run, struct random *random, double (*value)(const struct sample *))
+static double *generate(const struct run *run, struct random *random,
+                        double (*value)(const struct sample *))
 {
     const struct trial *trial = run->trial;
     double *values = allocate(run->total * trial->channels, sizeof *values), *next = values;
@@ -75,11 +76,15 @@ static void solve_channel(struct run *run, int channel, struct random *random)
 {
     const struct trial *trial = run->trial;
     double **parameters = run->parameters;
-    parameters[WEIGHT][channel] = trial->no_weight ? 1 : rounded_to(run->parameter_dtype, random_normal(random));
-    parameters[BIAS][channel] = trial->no_bias ? 0 : rounded_to(run->parameter_dtype, random_normal(random));
+    parameters[WEIGHT][channel] =
+        trial->no_weight ? 1 : rounded_to(run->parameter_dtype, random_normal(random));
+    parameters[BIAS][channel] =
+        trial->no_bias ? 0 : rounded_to(run->parameter_dtype, random_normal(random));
     /* Only eval needs running statistics that vary. */
-    parameters[RUNNING_MEAN][channel] = trial->eval ? rounded_to(run->running_dtype, random_normal(random)) : 0;
-    parameters[RUNNING_VAR][channel] = trial->eval ? rounded_to(run->running_dtype, 0.5 + random_uniform(random)) : 1;
+    parameters[RUNNING_MEAN][channel] =
+        trial->eval ? rounded_to(run->running_dtype, random_normal(random)) : 0;
+    parameters[RUNNING_VAR][channel] =
+        trial->eval ? rounded_to(run->running_dtype, 0.5 + random_uniform(random)) : 1;
 
     int64_t start = channel * run->total;
     struct oracle *oracle = &run->oracles[channel];
@@ -124,7 +129,8 @@ static int channel_of(const struct run *run, int64_t element)
 /* Among the whole batch's values of the element's channel. */
 static int64_t position_of(const struct run *run, int64_t element)
 {
-    return run->first + element / run->plane / run->trial->channels * run->plane + element % run->plane;
+    return run->first + element / run->plane / run->trial->channels * run->plane +
+           element % run->plane;
 }
 
 static struct tensor make_tensor(const struct run *run, enum trial_tensor which, bool filled)
@@ -133,8 +139,8 @@ static struct tensor make_tensor(const struct run *run, enum trial_tensor which,
     double *values = filled ? allocate(elements, sizeof *values) : NULL;
     for (int64_t i = 0; filled && i < elements; i++)
         values[i] = run->whole[which][channel_of(run, i) * run->total + position_of(run, i)];
-    struct tensor tensor =
-        tensor_create(run->device, &run->batch, run->trial->storage[which], run->trial->lead[which], values);
+    struct tensor tensor = tensor_create(run->device, &run->batch, run->trial->storage[which],
+                                         run->trial->lead[which], values);
     free(values);
     return tensor;
 }
@@ -149,20 +155,25 @@ static long double accuracy(const struct run *run, int channel)
     return 1e-12L + 8 * DBL_EPSILON * fmaxl(fabsl(oracle->mean) * oracle->invstd, 0);
 }
 
-static void compare(const struct run *run, const char *what, int channel, int64_t index, syncbn_dtype dtype,
-                    double actual, struct truth truth)
+static void compare(const struct run *run, const char *what, int channel, int64_t index,
+                    syncbn_dtype dtype, double actual, struct truth truth)
 {
     /* Half a unit in the last place, and of the smallest number. */
-    static const long double relative[] = {[SYNCBN_FLOAT32] = 0x1p-24L, [SYNCBN_FLOAT64] = 0x1p-53L,
-                                           [SYNCBN_FLOAT16] = 0x1.002p-11L, [SYNCBN_BFLOAT16] = 0x1.001p-8L};
-    static const long double absolute[] = {[SYNCBN_FLOAT32] = 0x1p-149L, [SYNCBN_FLOAT64] = 0,
-                                           [SYNCBN_FLOAT16] = 0x1p-25L, [SYNCBN_BFLOAT16] = 0x1p-134L};
+    static const long double relative[] = {[SYNCBN_FLOAT32] = 0x1p-24L,
+                                           [SYNCBN_FLOAT64] = 0x1p-53L,
+                                           [SYNCBN_FLOAT16] = 0x1.002p-11L,
+                                           [SYNCBN_BFLOAT16] = 0x1.001p-8L};
+    static const long double absolute[] = {[SYNCBN_FLOAT32] = 0x1p-149L,
+                                           [SYNCBN_FLOAT64] = 0,
+                                           [SYNCBN_FLOAT16] = 0x1p-25L,
+                                           [SYNCBN_BFLOAT16] = 0x1p-134L};
     long double tolerance = relative[dtype] * fabsl(truth.value) + absolute[dtype];
     if (truth.scale != 0)
         tolerance += accuracy(run, channel) * truth.scale;
     bool finite = isfinite(rounded_to(dtype, (double)truth.value));
     if (finite ? !is_near(actual, truth.value, tolerance) : isfinite(actual))
-        expect_failed(__FILE__, __LINE__, "%s[%ld] of channel %d is %.17g, not within %Lg of %.17Lg (seed %u)", what,
+        expect_failed(__FILE__, __LINE__,
+                      "%s[%ld] of channel %d is %.17g, not within %Lg of %.17Lg (seed %u)", what,
                       (long)index, channel, actual, tolerance, truth.value, run->trial->seed);
 }
 
@@ -190,7 +201,8 @@ static double *check_gradient(const struct run *run, const char *what, const str
 {
     double *values = tensor_read(tensor);
     for (int c = 0; c < tensor->elements; c++)
-        compare(run, what, c, 0, run->parameter_dtype, values[c], truth(&run->oracles[c], run->first, run->count));
+        compare(run, what, c, 0, run->parameter_dtype, values[c],
+                truth(&run->oracles[c], run->first, run->count));
     return values;
 }
 
@@ -200,7 +212,8 @@ static double *check_saved(const struct run *run, const struct tensor *saved)
     for (int c = 0; c < saved->elements / 2; c++) {
         const struct oracle *oracle = &run->oracles[c];
         if (isfinite(oracle->variance))
-            compare(run, "mean", c, 0, SYNCBN_FLOAT64, values[c], (struct truth){oracle->mean, 1 / oracle->invstd});
+            compare(run, "mean", c, 0, SYNCBN_FLOAT64, values[c],
+                    (struct truth){oracle->mean, 1 / oracle->invstd});
         compare(run, "invstd", c, 0, SYNCBN_FLOAT64, values[run->trial->channels + c],
                 (struct truth){oracle->invstd, oracle->invstd});
     }
@@ -220,15 +233,19 @@ static void expect_same_bits_everywhere(const struct run *run, const struct resu
     int channels = run->trial->channels;
     uint32_t hash = hash_into(0, results->saved, 2 * (int64_t)channels);
     if (!run->trial->no_running)
-        hash = hash_into(hash_into(hash, results->running_mean, channels), results->running_var, channels);
+        hash = hash_into(hash_into(hash, results->running_mean, channels), results->running_var,
+                         channels);
     double own = hash, total = 0;
-    EXPECT_OK(syncbn_sum(run->group, "bits", &(syncbn_sums){.channels = 1, .sum = &own}, &(syncbn_totals){.sum = &total}));
+    EXPECT_OK(syncbn_sum(run->group, "bits", &(syncbn_sums){.channels = 1, .sum = &own},
+                         &(syncbn_totals){.sum = &total}));
     EXPECT(total == own * syncbn_size(run->group));
 }
 
-static struct tensor make_vector(const struct run *run, bool wanted, syncbn_dtype dtype, const double *values)
+static struct tensor make_vector(const struct run *run, bool wanted, syncbn_dtype dtype,
+                                 const double *values)
 {
-    return wanted ? vector_create(run->device, dtype, run->trial->channels, values) : (struct tensor){0};
+    return wanted ? vector_create(run->device, dtype, run->trial->channels, values)
+                  : (struct tensor){0};
 }
 
 static void free_tensors(struct tensor *const *tensors)
@@ -237,19 +254,23 @@ static void free_tensors(struct tensor *const *tensors)
         tensor_free(*tensors);
 }
 
-static void run_forward(const struct run *run, const syncbn_layer *layer, double *saved, struct results *results)
+static void run_forward(const struct run *run, const syncbn_layer *layer, double *saved,
+                        struct results *results)
 {
     const struct trial *trial = run->trial;
     struct tensor x = make_tensor(run, X, true), y = make_tensor(run, Y, false);
-    struct tensor residual = trial->residual ? make_tensor(run, RESIDUAL, true) : (struct tensor){0};
+    struct tensor residual =
+        trial->residual ? make_tensor(run, RESIDUAL, true) : (struct tensor){0};
     struct tensor *output = trial->in_place ? &x : &y;
-    syncbn_forward_args args = {tensor_input(&x), tensor_input(&residual), tensor_output(output), saved};
+    syncbn_forward_args args = {tensor_input(&x), tensor_input(&residual), tensor_output(output),
+                                saved};
     EXPECT_OK(syncbn_forward(trial->without_group ? NULL : run->group, layer, &run->batch, &args));
     results->y = check_tensor(run, "y", output, oracle_y);
     free_tensors((struct tensor *[]){&x, &y, &residual, NULL});
 }
 
-static void run_backward(const struct run *run, const syncbn_layer *layer, const double *saved, struct results *results)
+static void run_backward(const struct run *run, const syncbn_layer *layer, const double *saved,
+                         struct results *results)
 {
     const struct trial *trial = run->trial;
     const struct tensor none = {0};
@@ -257,8 +278,10 @@ static void run_backward(const struct run *run, const syncbn_layer *layer, const
     struct tensor y = trial->relu ? make_tensor(run, Y, true) : none;
     struct tensor grad_x = trial->no_grad_x ? none : make_tensor(run, GRAD_X, false);
     struct tensor grad_residual = trial->residual ? make_tensor(run, GRAD_RESIDUAL, false) : none;
-    struct tensor grad_weight = make_vector(run, !trial->no_parameter_gradients, run->parameter_dtype, NULL);
-    struct tensor grad_bias = make_vector(run, !trial->no_parameter_gradients, run->parameter_dtype, NULL);
+    struct tensor grad_weight =
+        make_vector(run, !trial->no_parameter_gradients, run->parameter_dtype, NULL);
+    struct tensor grad_bias =
+        make_vector(run, !trial->no_parameter_gradients, run->parameter_dtype, NULL);
     struct tensor *output = trial->in_place && !trial->no_grad_x ? &grad_y : &grad_x;
     syncbn_backward_args args = {.x = tensor_input(&x),
                                  .y = tensor_input(&y),
@@ -273,17 +296,23 @@ static void run_backward(const struct run *run, const syncbn_layer *layer, const
     free(check_tensor(run, "grad_residual", &grad_residual, oracle_grad_residual));
     results->grad_weight = check_gradient(run, "grad_weight", &grad_weight, oracle_grad_weight);
     results->grad_bias = check_gradient(run, "grad_bias", &grad_bias, oracle_grad_bias);
-    free_tensors((struct tensor *[]){&x, &y, &grad_y, &grad_x, &grad_residual, &grad_weight, &grad_bias, NULL});
+    free_tensors((struct tensor *[]){&x, &y, &grad_y, &grad_x, &grad_residual, &grad_weight,
+                                     &grad_bias, NULL});
 }
 
 static struct results run_layer(const struct run *run)
 {
     const struct trial *trial = run->trial;
-    struct tensor weight = make_vector(run, !trial->no_weight, run->parameter_dtype, run->parameters[WEIGHT]);
-    struct tensor bias = make_vector(run, !trial->no_bias, run->parameter_dtype, run->parameters[BIAS]);
-    struct tensor mean = make_vector(run, !trial->no_running, run->running_dtype, run->parameters[RUNNING_MEAN]);
-    struct tensor variance = make_vector(run, !trial->no_running, run->running_dtype, run->parameters[RUNNING_VAR]);
-    struct tensor saved = vector_create(run->device, SYNCBN_FLOAT64, trial->eval ? 0 : 2 * trial->channels, NULL);
+    struct tensor weight =
+        make_vector(run, !trial->no_weight, run->parameter_dtype, run->parameters[WEIGHT]);
+    struct tensor bias =
+        make_vector(run, !trial->no_bias, run->parameter_dtype, run->parameters[BIAS]);
+    struct tensor mean =
+        make_vector(run, !trial->no_running, run->running_dtype, run->parameters[RUNNING_MEAN]);
+    struct tensor variance =
+        make_vector(run, !trial->no_running, run->running_dtype, run->parameters[RUNNING_VAR]);
+    struct tensor saved =
+        vector_create(run->device, SYNCBN_FLOAT64, trial->eval ? 0 : 2 * trial->channels, NULL);
     int64_t batches = 41;
 
     syncbn_layer layer = syncbn_layer_init("trial", trial->channels);
@@ -314,7 +343,8 @@ static struct results run_layer(const struct run *run)
     return results;
 }
 
-struct results trial_run(syncbn_group *group, const struct device *device, const struct trial *trial)
+struct results trial_run(syncbn_group *group, const struct device *device,
+                         const struct trial *trial)
 {
     struct run run = {.trial = trial, .device = device, .group = group};
     measure(&run);
@@ -330,8 +360,9 @@ struct results trial_run(syncbn_group *group, const struct device *device, const
 
 void results_free(struct results *results)
 {
-    double *arrays[] = {results->y,    results->grad_x, results->grad_weight,  results->grad_bias,
-                        results->bias, results->saved,  results->running_mean, results->running_var};
+    double *arrays[] = {
+        results->y,    results->grad_x, results->grad_weight,  results->grad_bias,
+        results->bias, results->saved,  results->running_mean, results->running_var};
     for (int i = 0; i < COUNT_OF(arrays); i++)
         free(arrays[i]);
 }

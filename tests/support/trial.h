@@ -47,7 +47,8 @@ struct results {
     double *saved, *running_mean, *running_var;
 };
 
-struct results trial_run(syncbn_group *group, const struct device *device, const struct trial *trial);
+struct results trial_run(syncbn_group *group, const struct device *device,
+                         const struct trial *trial);
 void results_free(struct results *results);
 
 /* Runs it, and returns a hash of this rank's results. */

@@ -13,9 +13,11 @@ JOB_TEST(a_bad_join_is_refused, 1)
     const char *id = self->job->id;
     EXPECT_ERROR(syncbn_new_id(NULL), SYNCBN_ERR_ARGUMENT, "NULL");
     EXPECT_ERROR(syncbn_join(NULL, id, 0, 1, NULL), SYNCBN_ERR_ARGUMENT, "NULL");
-    const char *bad_ids[] = {NULL, "", "my-job", TEXT("%s\n", id), TEXT("%.38s", id), TEXT("%s%0400d", id, 0)};
+    const char *bad_ids[] = {
+        NULL, "", "my-job", TEXT("%s\n", id), TEXT("%.38s", id), TEXT("%s%0400d", id, 0)};
     for (int i = 0; i < COUNT_OF(bad_ids); i++) {
-        EXPECT_ERROR(syncbn_join(&group, bad_ids[i], 0, 1, NULL), SYNCBN_ERR_ARGUMENT, "syncbnctl new-id");
+        EXPECT_ERROR(syncbn_join(&group, bad_ids[i], 0, 1, NULL), SYNCBN_ERR_ARGUMENT,
+                     "syncbnctl new-id");
         EXPECT(!group && !strstr(syncbn_last_error(), TEXT("%.20s", id)));
     }
     EXPECT_ERROR(syncbn_join(&group, id, 0, 0, NULL), SYNCBN_ERR_ARGUMENT, "size is 0");
@@ -23,9 +25,12 @@ JOB_TEST(a_bad_join_is_refused, 1)
     EXPECT_ERROR(syncbn_join(&group, id, 2, 2, NULL), SYNCBN_ERR_ARGUMENT, "rank is 2", "0 to 1");
     EXPECT_ERROR(syncbn_join(&group, id, 0, 16385, NULL), SYNCBN_ERR_LIMIT, "16385", "16384");
     EXPECT_ERROR(syncbn_join(&group, id, 0, 257, NULL), SYNCBN_ERR_LIMIT, "257", "256");
-    EXPECT_ERROR(syncbn_join(&group, id, 0, 1, &(syncbn_options){.timeout = -1}), SYNCBN_ERR_ARGUMENT, "timeout is -1");
-    EXPECT_ERROR(syncbn_join(&group, id, 0, 1, &(syncbn_options){.timeout = NAN}), SYNCBN_ERR_ARGUMENT, "timeout is nan");
-    EXPECT_ERROR(syncbn_join(&group, id, 0, 1, &(syncbn_options){.socket = TEXT("/%0200d", 0)}), SYNCBN_ERR_ARGUMENT, "201 bytes", "107");
+    EXPECT_ERROR(syncbn_join(&group, id, 0, 1, &(syncbn_options){.timeout = -1}),
+                 SYNCBN_ERR_ARGUMENT, "timeout is -1");
+    EXPECT_ERROR(syncbn_join(&group, id, 0, 1, &(syncbn_options){.timeout = NAN}),
+                 SYNCBN_ERR_ARGUMENT, "timeout is nan");
+    EXPECT_ERROR(syncbn_join(&group, id, 0, 1, &(syncbn_options){.socket = TEXT("/%0200d", 0)}),
+                 SYNCBN_ERR_ARGUMENT, "201 bytes", "107");
     EXPECT_OK(simple_reduce(self->group, "still here"));
     syncbn_leave(NULL);
     syncbn_abort(NULL, NULL);
@@ -49,23 +54,30 @@ static void read_the_environment(struct rank *self)
     EXPECT_ERROR(syncbn_join_env(&group), SYNCBN_ERR_ARGUMENT, "set RANK and WORLD_SIZE");
 
     /* Each launcher's variables take over from those of the one that it runs inside. */
-    static const char *const launchers[][2] = {{"SLURM_PROCID", "SLURM_NTASKS"}, {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}, {"RANK", "WORLD_SIZE"}};
+    static const char *const launchers[][2] = {{"SLURM_PROCID", "SLURM_NTASKS"},
+                                               {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+                                               {"RANK", "WORLD_SIZE"}};
     for (int i = 0; i < COUNT_OF(launchers); i++) {
         setenv(launchers[i][0], "0", 1);
-        EXPECT_ERROR(syncbn_join_env(&group), SYNCBN_ERR_ARGUMENT, TEXT("%s is not", launchers[i][1]));
+        EXPECT_ERROR(syncbn_join_env(&group), SYNCBN_ERR_ARGUMENT,
+                     TEXT("%s is not", launchers[i][1]));
         setenv(launchers[i][1], "1", 1);
         expect_joined_alone();
         setenv(launchers[i][0], "0x", 1);
-        EXPECT_ERROR(syncbn_join_env(&group), SYNCBN_ERR_ARGUMENT, TEXT("%s is \"0x\"", launchers[i][0]));
+        EXPECT_ERROR(syncbn_join_env(&group), SYNCBN_ERR_ARGUMENT,
+                     TEXT("%s is \"0x\"", launchers[i][0]));
     }
     setenv("RANK", "4294967296", 1);
     EXPECT_ERROR(syncbn_join_env(&group), SYNCBN_ERR_ARGUMENT, "RANK is \"4294967296\"");
     setenv("RANK", "0", 1);
 
-    static const char *const bad[] = {"soon", "0", "-3", "5s", "nan"}, *const good[] = {"", "30", " 12.5 ", "1e30", "inf"};
+    static const char *const bad[] = {"soon", "0", "-3", "5s", "nan"}, *const good[] = {
+                                                                           "", "30", " 12.5 ",
+                                                                           "1e30", "inf"};
     for (int i = 0; i < COUNT_OF(bad); i++) {
         setenv("SYNCBN_TIMEOUT", bad[i], 1);
-        EXPECT_ERROR(syncbn_join_env(&group), SYNCBN_ERR_ARGUMENT, TEXT("SYNCBN_TIMEOUT is \"%s\"", bad[i]));
+        EXPECT_ERROR(syncbn_join_env(&group), SYNCBN_ERR_ARGUMENT,
+                     TEXT("SYNCBN_TIMEOUT is \"%s\"", bad[i]));
         setenv("SYNCBN_TIMEOUT", good[i], 1);
         expect_joined_alone();
     }
@@ -88,23 +100,38 @@ JOB_TEST(exchanges_that_every_rank_gets_wrong_leave_the_group_whole, 2)
     const syncbn_moments moments = {1, 2, &value, &value, NULL};
     syncbn_stats stats = {.mean = &value, .invstd = &value};
     syncbn_totals totals = {.sum = &value};
-    EXPECT_ERROR(syncbn_reduce(NULL, "bn", &moments, 0, &stats), SYNCBN_ERR_ARGUMENT, "group is NULL");
+    EXPECT_ERROR(syncbn_reduce(NULL, "bn", &moments, 0, &stats), SYNCBN_ERR_ARGUMENT,
+                 "group is NULL");
     EXPECT_ERROR(syncbn_check(NULL), SYNCBN_ERR_ARGUMENT, "group is NULL");
-    EXPECT_ERROR(syncbn_reduce(group, TEXT("%0256d", 0), &moments, 0, &stats), SYNCBN_ERR_LIMIT, "256 bytes", "255");
+    EXPECT_ERROR(syncbn_reduce(group, TEXT("%0256d", 0), &moments, 0, &stats), SYNCBN_ERR_LIMIT,
+                 "256 bytes", "255");
     EXPECT_OK(simple_reduce(group, TEXT("%0255d", 0)));
-    EXPECT_ERROR(syncbn_reduce(group, "bn", NULL, 0, &stats), SYNCBN_ERR_ARGUMENT, "moments are NULL");
-    EXPECT_ERROR(syncbn_reduce(group, "bn", &moments, 0, NULL), SYNCBN_ERR_ARGUMENT, "mean or invstd");
-    EXPECT_ERROR(syncbn_reduce(group, "bn", &moments, 0, &(syncbn_stats){.mean = &value}), SYNCBN_ERR_ARGUMENT, "mean or invstd");
-    EXPECT_ERROR(syncbn_reduce(group, "bn", &moments, -1, &stats), SYNCBN_ERR_ARGUMENT, "eps of -1");
-    EXPECT_ERROR(syncbn_reduce(group, "bn", &moments, NAN, &stats), SYNCBN_ERR_ARGUMENT, "eps of nan");
-    EXPECT_ERROR(syncbn_reduce(group, "bn", &moments, INFINITY, &stats), SYNCBN_ERR_ARGUMENT, "eps of inf");
-    EXPECT_ERROR(syncbn_reduce(group, "bn", &(syncbn_moments){0}, 0, &stats), SYNCBN_ERR_ARGUMENT, "0 channels");
-    EXPECT_ERROR(syncbn_reduce(group, "bn", &(syncbn_moments){.channels = 65537}, 0, &stats), SYNCBN_ERR_LIMIT, "65537", "65536");
-    EXPECT_ERROR(syncbn_reduce(group, "bn", &(syncbn_moments){.channels = (1UL << 32) + 1}, 0, &stats), SYNCBN_ERR_LIMIT, "4294967297");
-    EXPECT_ERROR(syncbn_reduce(group, "bn", &(syncbn_moments){1, 2, &value, NULL, NULL}, 0, &stats), SYNCBN_ERR_ARGUMENT, "sumsq is NULL");
+    EXPECT_ERROR(syncbn_reduce(group, "bn", NULL, 0, &stats), SYNCBN_ERR_ARGUMENT,
+                 "moments are NULL");
+    EXPECT_ERROR(syncbn_reduce(group, "bn", &moments, 0, NULL), SYNCBN_ERR_ARGUMENT,
+                 "mean or invstd");
+    EXPECT_ERROR(syncbn_reduce(group, "bn", &moments, 0, &(syncbn_stats){.mean = &value}),
+                 SYNCBN_ERR_ARGUMENT, "mean or invstd");
+    EXPECT_ERROR(syncbn_reduce(group, "bn", &moments, -1, &stats), SYNCBN_ERR_ARGUMENT,
+                 "eps of -1");
+    EXPECT_ERROR(syncbn_reduce(group, "bn", &moments, NAN, &stats), SYNCBN_ERR_ARGUMENT,
+                 "eps of nan");
+    EXPECT_ERROR(syncbn_reduce(group, "bn", &moments, INFINITY, &stats), SYNCBN_ERR_ARGUMENT,
+                 "eps of inf");
+    EXPECT_ERROR(syncbn_reduce(group, "bn", &(syncbn_moments){0}, 0, &stats), SYNCBN_ERR_ARGUMENT,
+                 "0 channels");
+    EXPECT_ERROR(syncbn_reduce(group, "bn", &(syncbn_moments){.channels = 65537}, 0, &stats),
+                 SYNCBN_ERR_LIMIT, "65537", "65536");
+    EXPECT_ERROR(
+        syncbn_reduce(group, "bn", &(syncbn_moments){.channels = (1UL << 32) + 1}, 0, &stats),
+        SYNCBN_ERR_LIMIT, "4294967297");
+    EXPECT_ERROR(syncbn_reduce(group, "bn", &(syncbn_moments){1, 2, &value, NULL, NULL}, 0, &stats),
+                 SYNCBN_ERR_ARGUMENT, "sumsq is NULL");
     EXPECT_ERROR(syncbn_sum(group, "bn", NULL, &totals), SYNCBN_ERR_ARGUMENT, "sums are NULL");
-    EXPECT_ERROR(syncbn_sum(group, "bn", &(syncbn_sums){1, 2, NULL, NULL}, &totals), SYNCBN_ERR_ARGUMENT, "sum is NULL");
-    EXPECT_ERROR(syncbn_sum(group, "bn", &(syncbn_sums){1, 2, &value, NULL}, NULL), SYNCBN_ERR_ARGUMENT, "global sum");
+    EXPECT_ERROR(syncbn_sum(group, "bn", &(syncbn_sums){1, 2, NULL, NULL}, &totals),
+                 SYNCBN_ERR_ARGUMENT, "sum is NULL");
+    EXPECT_ERROR(syncbn_sum(group, "bn", &(syncbn_sums){1, 2, &value, NULL}, NULL),
+                 SYNCBN_ERR_ARGUMENT, "global sum");
     EXPECT_OK(simple_reduce(group, "still here"));
 }
 
@@ -117,7 +144,8 @@ JOB_TEST(halves_out_of_order_are_refused, 2)
     EXPECT_OK(syncbn_sum_post(self->group, "bn", &(syncbn_sums){1, 2, &value, NULL}));
     if (self->rank == 0) {
         EXPECT_ERROR(simple_reduce(self->group, "bn"), SYNCBN_ERR_STATE, "syncbn_sum_wait");
-        EXPECT_ERROR(syncbn_reduce_wait(self->group, &stats), SYNCBN_ERR_STATE, "syncbn_reduce_post");
+        EXPECT_ERROR(syncbn_reduce_wait(self->group, &stats), SYNCBN_ERR_STATE,
+                     "syncbn_reduce_post");
         EXPECT_ERROR(syncbn_sum_wait(self->group, NULL), SYNCBN_ERR_ARGUMENT, "NULL");
     }
     EXPECT_OK(syncbn_sum_wait(self->group, &totals));
@@ -143,11 +171,12 @@ static struct call good_call(void)
 }
 
 /* Forward fails with one field changed. */
-#define EXPECT_BAD(change, status, ...) \
-    do { \
-        struct call call = good_call(); \
-        (void)(change); \
-        EXPECT_ERROR(syncbn_forward(self->group, &call.layer, &call.batch, &call.args), status, __VA_ARGS__); \
+#define EXPECT_BAD(change, status, ...)                                                            \
+    do {                                                                                           \
+        struct call call = good_call();                                                            \
+        (void)(change);                                                                            \
+        EXPECT_ERROR(syncbn_forward(self->group, &call.layer, &call.batch, &call.args), status,    \
+                     __VA_ARGS__);                                                                 \
     } while (0)
 
 JOB_TEST(a_bad_shape_or_tensor_is_refused, 2)
@@ -159,7 +188,8 @@ JOB_TEST(a_bad_shape_or_tensor_is_refused, 2)
     EXPECT_BAD(call.batch.dims = 1, SYNCBN_ERR_ARGUMENT, "1 dimensions");
     EXPECT_BAD(call.batch.dims = 9, SYNCBN_ERR_ARGUMENT, "9 dimensions", "2 to 8");
     EXPECT_BAD(call.batch.sizes[2] = -4, SYNCBN_ERR_ARGUMENT, "size 2 is -4");
-    EXPECT_BAD(call.batch.sizes[0] = call.batch.sizes[2] = INT64_C(1) << 32, SYNCBN_ERR_LIMIT, "2^56");
+    EXPECT_BAD(call.batch.sizes[0] = call.batch.sizes[2] = INT64_C(1) << 32, SYNCBN_ERR_LIMIT,
+               "2^56");
     EXPECT_BAD(call.args.x.data = NULL, SYNCBN_ERR_ARGUMENT, "x is NULL");
     EXPECT_BAD(call.args.y.data = NULL, SYNCBN_ERR_ARGUMENT, "y is NULL");
     EXPECT_BAD(call.args.x.data = (char *)data + 2, SYNCBN_ERR_ARGUMENT, "x is not aligned");
@@ -176,26 +206,34 @@ JOB_TEST(a_bad_layer_is_refused, 2)
     EXPECT_BAD(call.layer.momentum = 1.5, SYNCBN_ERR_ARGUMENT, "momentum is 1.5");
     EXPECT_BAD(call.layer.momentum = NAN, SYNCBN_ERR_ARGUMENT, "momentum is nan");
     EXPECT_BAD(call.layer.parameter_dtype = 9, SYNCBN_ERR_ARGUMENT, "parameter_dtype is 9");
-    EXPECT_BAD(call.layer.weight = (char *)running + 1, SYNCBN_ERR_ARGUMENT, "weight is not aligned");
+    EXPECT_BAD(call.layer.weight = (char *)running + 1, SYNCBN_ERR_ARGUMENT,
+               "weight is not aligned");
     EXPECT_BAD(call.layer.running_mean = running, SYNCBN_ERR_ARGUMENT, "running_var");
     EXPECT_BAD(call.layer.training = false, SYNCBN_ERR_ARGUMENT, "eval needs running_mean");
     EXPECT_BAD(call.args.saved = NULL, SYNCBN_ERR_ARGUMENT, "saved is NULL");
-    EXPECT_BAD((call.layer.momentum = SYNCBN_CUMULATIVE, call.layer.running_mean = call.layer.running_var = running),
+    EXPECT_BAD((call.layer.momentum = SYNCBN_CUMULATIVE,
+                call.layer.running_mean = call.layer.running_var = running),
                SYNCBN_ERR_ARGUMENT, "num_batches_tracked");
     setenv("SYNCBN_CPU", "mmx", 1);
     EXPECT_BAD(0, SYNCBN_ERR_ARGUMENT, "SYNCBN_CPU is \"mmx\"", "portable");
     unsetenv("SYNCBN_CPU");
 
     struct call call = good_call();
-    EXPECT_ERROR(syncbn_forward(NULL, &call.layer, &call.batch, &call.args), SYNCBN_ERR_ARGUMENT, "group is NULL");
-    EXPECT_ERROR(syncbn_forward(self->group, NULL, &call.batch, &call.args), SYNCBN_ERR_ARGUMENT, "layer is NULL");
-    EXPECT_ERROR(syncbn_forward(self->group, &call.layer, NULL, &call.args), SYNCBN_ERR_ARGUMENT, "batch is NULL");
-    EXPECT_ERROR(syncbn_backward(self->group, &call.layer, &call.batch, NULL), SYNCBN_ERR_ARGUMENT, "arguments are NULL");
+    EXPECT_ERROR(syncbn_forward(NULL, &call.layer, &call.batch, &call.args), SYNCBN_ERR_ARGUMENT,
+                 "group is NULL");
+    EXPECT_ERROR(syncbn_forward(self->group, NULL, &call.batch, &call.args), SYNCBN_ERR_ARGUMENT,
+                 "layer is NULL");
+    EXPECT_ERROR(syncbn_forward(self->group, &call.layer, NULL, &call.args), SYNCBN_ERR_ARGUMENT,
+                 "batch is NULL");
+    EXPECT_ERROR(syncbn_backward(self->group, &call.layer, &call.batch, NULL), SYNCBN_ERR_ARGUMENT,
+                 "arguments are NULL");
     syncbn_backward_args backward = {.x.data = data, .saved = saved};
-    EXPECT_ERROR(syncbn_backward(self->group, &call.layer, &call.batch, &backward), SYNCBN_ERR_ARGUMENT, "grad_y is NULL");
+    EXPECT_ERROR(syncbn_backward(self->group, &call.layer, &call.batch, &backward),
+                 SYNCBN_ERR_ARGUMENT, "grad_y is NULL");
     backward.grad_y.data = data;
     call.layer.relu = true;
-    EXPECT_ERROR(syncbn_backward(self->group, &call.layer, &call.batch, &backward), SYNCBN_ERR_ARGUMENT, ": y is NULL");
+    EXPECT_ERROR(syncbn_backward(self->group, &call.layer, &call.batch, &backward),
+                 SYNCBN_ERR_ARGUMENT, ": y is NULL");
     EXPECT_OK(syncbn_forward(self->group, &call.layer, &call.batch, &call.args));
 }
 
@@ -212,7 +250,8 @@ JOB_TEST(eval_on_one_rank_exchanges_nothing, 2)
     struct call call = good_call();
     call.layer.training = false;
     if (self->rank == 0) {
-        EXPECT_ERROR(syncbn_forward(self->group, &call.layer, &call.batch, &call.args), SYNCBN_ERR_ARGUMENT, "eval needs");
+        EXPECT_ERROR(syncbn_forward(self->group, &call.layer, &call.batch, &call.args),
+                     SYNCBN_ERR_ARGUMENT, "eval needs");
         call.layer.running_mean = call.layer.running_var = running;
         EXPECT_OK(syncbn_forward(self->group, &call.layer, &call.batch, &call.args));
     }

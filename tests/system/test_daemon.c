@@ -47,14 +47,16 @@ static void a_missing_daemon_is_named_with_the_remedy(void **state)
     const char *nowhere = TEXT("%s/none.sock", test_daemon.directory);
     EXPECT_ERROR(join_alone(nowhere), SYNCBN_ERR_DAEMON, nowhere, "No such file", "start syncbnd");
     daemon_stop(SIGKILL);
-    EXPECT_ERROR(join_alone(NULL), SYNCBN_ERR_DAEMON, test_daemon.socket, "refused", "start syncbnd");
+    EXPECT_ERROR(join_alone(NULL), SYNCBN_ERR_DAEMON, test_daemon.socket, "refused",
+                 "start syncbnd");
 }
 
 static void lack_permission(struct rank *self)
 {
     if (geteuid() == 0)
         become_user(FIRST_TEST_UID);
-    EXPECT_ERROR(rank_join(self), SYNCBN_ERR_DAEMON, test_daemon.socket, "Permission denied", "needs permission");
+    EXPECT_ERROR(rank_join(self), SYNCBN_ERR_DAEMON, test_daemon.socket, "Permission denied",
+                 "needs permission");
 }
 
 static void a_lack_of_permission_is_named_with_the_remedy(void **state)
@@ -73,7 +75,8 @@ static void expect_refusal(struct raw_client *client, sbn_status status, const c
     raw_close(client);
 }
 
-static void expect_packet_refused(const void *packet, size_t size, sbn_status status, const char *cause)
+static void expect_packet_refused(const void *packet, size_t size, sbn_status status,
+                                  const char *cause)
 {
     struct raw_client client;
     raw_connect(&client);
@@ -84,7 +87,8 @@ static void expect_packet_refused(const void *packet, size_t size, sbn_status st
 static void another_protocol_version_is_named_with_the_remedy(void **state)
 {
     struct sbn_envelope future = {SBN_MESSAGE_MAGIC, 99, SBN_MESSAGE_JOIN};
-    expect_packet_refused(&future, sizeof future, SBN_ERR_VERSION, "version 99 met version 1; install the same release");
+    expect_packet_refused(&future, sizeof future, SBN_ERR_VERSION,
+                          "version 99 met version 1; install the same release");
 
     struct raw_client client;
     char id[SYNCBN_ID_MAX];
@@ -97,12 +101,14 @@ static void another_protocol_version_is_named_with_the_remedy(void **state)
     expect_healthy();
 }
 
-static void expect_join_refused(const struct sbn_join *join, int first, int second, sbn_status status, const char *cause)
+static void expect_join_refused(const struct sbn_join *join, int first, int second,
+                                sbn_status status, const char *cause)
 {
     struct raw_client client;
     raw_connect(&client);
     int descriptors[] = {first < 0 ? client.segment_file : first, second};
-    EXPECT(sbn_message_send(client.daemon.socket, SBN_MESSAGE_JOIN, join, descriptors, second < 0 ? 1 : 2));
+    EXPECT(sbn_message_send(client.daemon.socket, SBN_MESSAGE_JOIN, join, descriptors,
+                            second < 0 ? 1 : 2));
     expect_refusal(&client, status, cause);
 }
 
@@ -154,7 +160,8 @@ static void post_nonsense(struct rank *self)
 
 static void hear_of_nonsense(struct rank *self)
 {
-    EXPECT_ERROR(simple_reduce(self->group, ""), SYNCBN_ERR_PROTOCOL, PROCESS_NAME(self->job, 1), "malformed");
+    EXPECT_ERROR(simple_reduce(self->group, ""), SYNCBN_ERR_PROTOCOL, PROCESS_NAME(self->job, 1),
+                 "malformed");
     job_reach(self->job, READY);
 }
 
@@ -194,12 +201,16 @@ static void the_daemon_replaces_only_a_dead_socket(void **state)
     struct sbn_error error;
     int foreign = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     assert_int_equal(sbn_socket_address(precious, &address, &error), SBN_OK);
-    assert_true(bind(foreign, (struct sockaddr *)&address, sizeof address) == 0 && listen(foreign, 1) == 0);
-    assert_contains(RUN(built("bin/syncbnd"), "--socket", precious)->output, "another program is listening");
+    assert_true(bind(foreign, (struct sockaddr *)&address, sizeof address) == 0 &&
+                listen(foreign, 1) == 0);
+    assert_contains(RUN(built("bin/syncbnd"), "--socket", precious)->output,
+                    "another program is listening");
     assert_int_equal(unlink(precious), 0);
     close(foreign);
 
-    assert_contains(RUN(built("bin/syncbnd"), "--socket", TEXT("%s/a/b/c", test_daemon.directory))->output, "--socket or SYNCBN_SOCKET");
+    assert_contains(
+        RUN(built("bin/syncbnd"), "--socket", TEXT("%s/a/b/c", test_daemon.directory))->output,
+        "--socket or SYNCBN_SOCKET");
     daemon_stop(SIGKILL);
     daemon_restart();
     expect_healthy();
@@ -226,7 +237,8 @@ static void train_as_a_user(struct rank *self)
     job_reach(self->job, READY);
     job_await(self->job, RELEASED, 1);
     json_t *status = status_as_this_user();
-    EXPECT(json_array_size(json_at(status, "groups")) == 1 && json_number(status, "other_users_groups") == 2);
+    EXPECT(json_array_size(json_at(status, "groups")) == 1 &&
+           json_number(status, "other_users_groups") == 2);
     EXPECT(json_number(status, "groups/0/ranks/1/uid") == uid);
     json_decref(status);
     job_reach(self->job, READY);
@@ -264,7 +276,8 @@ static void use_an_odd_name(struct rank *self)
 {
     if (self->rank == 1)
         job_await(self->job, RELEASED, 1);
-    EXPECT_ERROR(simple_reduce(self->group, self->rank ? "plain" : odd_name), SYNCBN_ERR_MISMATCH, shown_name);
+    EXPECT_ERROR(simple_reduce(self->group, self->rank ? "plain" : odd_name), SYNCBN_ERR_MISMATCH,
+                 shown_name);
     job_await(self->job, RELEASED, 2);
 }
 
@@ -292,7 +305,8 @@ static void names_stay_text_and_ids_stay_secret(void **state)
 
 static long wake_ups(pid_t pid)
 {
-    return proc_number(pid, "status", "\nvoluntary_ctxt_switches:") + proc_number(pid, "status", "nonvoluntary_ctxt_switches:");
+    return proc_number(pid, "status", "\nvoluntary_ctxt_switches:") +
+           proc_number(pid, "status", "nonvoluntary_ctxt_switches:");
 }
 
 static bool sleeps_through(pid_t pid, double seconds)

@@ -13,11 +13,13 @@ struct one_channel {
     double mean, invstd, variance;
 };
 
-static struct one_channel reduce_one(const struct rank *self, uint64_t count, double sum, double sumsq, const double *shift)
+static struct one_channel reduce_one(const struct rank *self, uint64_t count, double sum,
+                                     double sumsq, const double *shift)
 {
     struct one_channel result;
     syncbn_stats global = {0, &result.mean, &result.invstd, &result.variance};
-    EXPECT_OK(syncbn_reduce(self->group, "one", &(syncbn_moments){1, count, &sum, &sumsq, shift}, 1e-5, &global));
+    EXPECT_OK(syncbn_reduce(self->group, "one", &(syncbn_moments){1, count, &sum, &sumsq, shift},
+                            1e-5, &global));
     result.count = global.count;
     return result;
 }
@@ -28,7 +30,8 @@ JOB_TEST(ranks_may_choose_their_own_shifts, 2)
     struct one_channel results[] = {
         self->rank ? reduce_one(self, 1, 10, 100, NULL) : reduce_one(self, 3, 6, 14, NULL),
         self->rank ? reduce_one(self, 1, 10, 100, NULL) : reduce_one(self, 3, 0, 2, &(double){2}),
-        self->rank ? reduce_one(self, 1, -1, 1, &(double){11}) : reduce_one(self, 3, 3, 5, &(double){1}),
+        self->rank ? reduce_one(self, 1, -1, 1, &(double){11})
+                   : reduce_one(self, 3, 3, 5, &(double){1}),
     };
     for (int i = 0; i < COUNT_OF(results); i++) {
         EXPECT(results[i].count == 4 && results[i].mean == 4 && results[i].variance == 12.5);
@@ -40,7 +43,8 @@ JOB_TEST(counts_are_exact_past_32_and_53_bits, 3)
 {
     for (int bits = 32; bits <= 60; bits += 28) {
         uint64_t count = (UINT64_C(1) << bits) + self->rank;
-        struct one_channel result = reduce_one(self, count, 0, (double)count, &(double){self->rank});
+        struct one_channel result =
+            reduce_one(self, count, 0, (double)count, &(double){self->rank});
         EXPECT(result.count == 3 * (UINT64_C(1) << bits) + 3);
         EXPECT_NEAR(result.mean, 1, 1e-9);
         EXPECT_NEAR(result.variance, 1 + 2.0 / 3, 1e-9);
@@ -50,11 +54,13 @@ JOB_TEST(counts_are_exact_past_32_and_53_bits, 3)
 JOB_TEST(a_negative_variance_clamps_and_nan_stays, 2)
 {
     EXPECT(reduce_one(self, 2, 2, 1.999, NULL).variance == 0);
-    static const double bad[][2] = {{NAN, 1}, {1, NAN}, {INFINITY, INFINITY}, {1, INFINITY}, {INFINITY, 1}, {1, -INFINITY}};
+    static const double bad[][2] = {{NAN, 1},      {1, NAN},      {INFINITY, INFINITY},
+                                    {1, INFINITY}, {INFINITY, 1}, {1, -INFINITY}};
     for (int i = 0; i < COUNT_OF(bad); i++)
         for (int culprit = 0; culprit < 2; culprit++)
-            EXPECT(isnan(self->rank == culprit ? reduce_one(self, 2, bad[i][0], bad[i][1], NULL).invstd
-                                               : reduce_one(self, 2, 4, 10, NULL).invstd));
+            EXPECT(isnan(self->rank == culprit
+                             ? reduce_one(self, 2, bad[i][0], bad[i][1], NULL).invstd
+                             : reduce_one(self, 2, 4, 10, NULL).invstd));
 }
 
 JOB_TEST(an_empty_rank_needs_no_arrays, 2)
@@ -75,7 +81,9 @@ JOB_TEST(sums_add_up_in_place_and_absent_arrays_are_zeros, 3)
         sum[c] = c * self->rank;
         dot[c] = -c;
     }
-    const syncbn_sums locals[] = {{SYNCBN_MAX_CHANNELS, 0, NULL, NULL}, {SYNCBN_MAX_CHANNELS, 0, sum, NULL}, {SYNCBN_MAX_CHANNELS, 7, sum, dot}};
+    const syncbn_sums locals[] = {{SYNCBN_MAX_CHANNELS, 0, NULL, NULL},
+                                  {SYNCBN_MAX_CHANNELS, 0, sum, NULL},
+                                  {SYNCBN_MAX_CHANNELS, 7, sum, dot}};
     syncbn_totals global = {0, sum, dot};
     EXPECT_OK(syncbn_sum(self->group, "wide", &locals[self->rank], &global));
     EXPECT(global.count == 7);
@@ -101,7 +109,8 @@ static void sum_of_steps(const struct rank *self, int step)
 {
     double value = step + self->rank, total = 0;
     int size = self->job->size;
-    EXPECT_OK(syncbn_sum(self->group, "step", &(syncbn_sums){.channels = 1, .sum = &value}, &(syncbn_totals){.sum = &total}));
+    EXPECT_OK(syncbn_sum(self->group, "step", &(syncbn_sums){.channels = 1, .sum = &value},
+                         &(syncbn_totals){.sum = &total}));
     EXPECT(2 * total == 2.0 * size * step + size * (size - 1));
 }
 
@@ -190,9 +199,11 @@ static void run_out_of_data(struct rank *self)
         struct sbn_header sums = {.operation = SBN_OP_SUMS, .channels = 1, .arrays = 1, .count = 3};
         EXPECT(raw_exchange(&client, has_data ? &sums : &sitting_out));
         EXPECT(segment->reply.header.operation == SBN_OP_SUMS);
-        EXPECT(segment->reply.payload[0] == (step < 2 ? 2 : 1) && segment->reply.header.count == (step < 2 ? 6 : 3));
+        EXPECT(segment->reply.payload[0] == (step < 2 ? 2 : 1) &&
+               segment->reply.header.count == (step < 2 ? 6 : 3));
     }
-    EXPECT(raw_exchange(&client, &sitting_out) && segment->reply.header.operation == SBN_OP_SIT_OUT);
+    EXPECT(raw_exchange(&client, &sitting_out) &&
+           segment->reply.header.operation == SBN_OP_SIT_OUT);
     raw_close(&client);
 }
 
@@ -236,7 +247,7 @@ static void each_run_of_an_id_has_a_roster_of_its_own(void **state)
     assert_true(job_finish(job));
 }
 
-static int allocations;
+static _Thread_local int allocations;
 
 #ifdef __SANITIZE_ADDRESS__
 void __sanitizer_malloc_hook(const volatile void *memory, size_t size);
@@ -277,9 +288,14 @@ JOB_TEST(exchanges_and_layers_allocate_nothing, 2)
     for (int step = 0; step < 20; step++) {
         EXPECT_OK(simple_reduce(self->group, "plain"));
         sum_of_steps(self, step);
-        EXPECT_OK(syncbn_forward(self->group, &layer, &batch, &(syncbn_forward_args){.x.data = x, .y.data = y, .saved = saved}));
+        EXPECT_OK(syncbn_forward(self->group, &layer, &batch,
+                                 &(syncbn_forward_args){.x.data = x, .y.data = y, .saved = saved}));
         EXPECT_OK(syncbn_backward(self->group, &layer, &batch,
-                                  &(syncbn_backward_args){.x.data = x, .grad_y.data = y, .saved = saved, .grad_x.data = y, .grad_bias = gradient}));
+                                  &(syncbn_backward_args){.x.data = x,
+                                                          .grad_y.data = y,
+                                                          .saved = saved,
+                                                          .grad_x.data = y,
+                                                          .grad_bias = gradient}));
     }
     EXPECT(allocations == before);
 }

@@ -33,8 +33,9 @@ JOB_TEST(a_skipped_layer_is_named_on_every_rank, 4)
     /* Together, since a rank that is very late is left out of the sentence. */
     job_reach(self->job, READY);
     job_await(self->job, READY, 4);
-    EXPECT_ERROR(simple_reduce(self->group, self->rank == 2 ? "bn3" : "bn2"), SYNCBN_ERR_MISMATCH, "exchange 2",
-                 "asked for forward of layer \"bn2\"", "rank 2 asked for forward of layer \"bn3\"");
+    EXPECT_ERROR(simple_reduce(self->group, self->rank == 2 ? "bn3" : "bn2"), SYNCBN_ERR_MISMATCH,
+                 "exchange 2", "asked for forward of layer \"bn2\"",
+                 "rank 2 asked for forward of layer \"bn3\"");
     expect_sticky(self, SYNCBN_ERR_MISMATCH);
 }
 
@@ -43,17 +44,19 @@ JOB_TEST(requests_must_agree_in_operation_channels_and_eps, 2)
     double values[2] = {0}, mean[2], invstd[2];
     syncbn_stats stats = {.mean = mean, .invstd = invstd};
     syncbn_moments moments = {1 + self->rank, 2, values, values, NULL};
-    EXPECT_ERROR(syncbn_reduce(self->group, "bn", &moments, 1e-5, &stats), SYNCBN_ERR_MISMATCH, "(1 channels", "(2 channels");
+    EXPECT_ERROR(syncbn_reduce(self->group, "bn", &moments, 1e-5, &stats), SYNCBN_ERR_MISMATCH,
+                 "(1 channels", "(2 channels");
 
     syncbn_leave(self->group);
     EXPECT_OK(rank_join(self));
     moments.channels = 2;
-    EXPECT_ERROR(syncbn_reduce(self->group, "bn", &moments, self->rank ? 1e-5F : 1e-5, &stats), SYNCBN_ERR_MISMATCH,
-                 "eps 1e-05)", "eps 9.99999974737875e-06)");
+    EXPECT_ERROR(syncbn_reduce(self->group, "bn", &moments, self->rank ? 1e-5F : 1e-5, &stats),
+                 SYNCBN_ERR_MISMATCH, "eps 1e-05)", "eps 9.99999974737875e-06)");
 
     syncbn_leave(self->group);
     EXPECT_OK(rank_join(self));
-    EXPECT_ERROR(self->rank ? syncbn_sum(self->group, "bn", &(syncbn_sums){2, 2, values, values}, &(syncbn_totals){.sum = mean})
+    EXPECT_ERROR(self->rank ? syncbn_sum(self->group, "bn", &(syncbn_sums){2, 2, values, values},
+                                         &(syncbn_totals){.sum = mean})
                             : syncbn_reduce(self->group, "bn", &moments, 0, &stats),
                  SYNCBN_ERR_MISMATCH, "rank 0 asked for forward", "rank 1 asked for backward");
 }
@@ -62,7 +65,8 @@ JOB_TEST(a_disagreement_does_not_wait_for_an_absent_rank, 3)
 {
     if (self->rank == 2)
         job_await(self->job, DONE, 2);
-    EXPECT_ERROR(simple_reduce(self->group, self->rank ? "b" : "a"), SYNCBN_ERR_MISMATCH, "\"a\"", "\"b\"");
+    EXPECT_ERROR(simple_reduce(self->group, self->rank ? "b" : "a"), SYNCBN_ERR_MISMATCH, "\"a\"",
+                 "\"b\"");
     finish_together(self, 3);
 }
 
@@ -82,7 +86,8 @@ static void be_killed_or_notice(struct rank *self)
         job_reach(self->job, READY);
         pause();
     }
-    EXPECT_ERROR(simple_reduce(self->group, "bn2"), SYNCBN_ERR_PEER, PROCESS_NAME(self->job, 1), "was killed after 1 exchange,", "\"bn2\"");
+    EXPECT_ERROR(simple_reduce(self->group, "bn2"), SYNCBN_ERR_PEER, PROCESS_NAME(self->job, 1),
+                 "was killed after 1 exchange,", "\"bn2\"");
     expect_sticky(self, SYNCBN_ERR_PEER);
     finish_together(self, 2);
 }
@@ -117,18 +122,21 @@ JOB_TEST(a_rank_that_leaves_early_is_named_with_its_count, 3)
         EXPECT_OK(simple_reduce(self->group, "bn"));
     if (self->rank == 1)
         return;
-    EXPECT_ERROR(simple_reduce(self->group, "bn"), SYNCBN_ERR_PEER, TEXT("%s left after 5 exchanges", PROCESS_NAME(self->job, 1)));
+    EXPECT_ERROR(simple_reduce(self->group, "bn"), SYNCBN_ERR_PEER,
+                 TEXT("%s left after 5 exchanges", PROCESS_NAME(self->job, 1)));
 }
 
 JOB_TEST(a_rank_that_has_gone_fails_only_what_it_never_posted, 2)
 {
     double value = 1 + self->rank, total = 0;
     if (self->rank == 0) {
-        EXPECT_OK(syncbn_sum_post(self->group, "last", &(syncbn_sums){.channels = 1, .sum = &value}));
+        EXPECT_OK(
+            syncbn_sum_post(self->group, "last", &(syncbn_sums){.channels = 1, .sum = &value}));
         _exit(EXIT_SUCCESS);
     }
     EVENTUALLY(strcmp(json_text(daemon_group(), "ranks/0/state"), "exited") == 0);
-    EXPECT_OK(syncbn_sum(self->group, "last", &(syncbn_sums){.channels = 1, .sum = &value}, &(syncbn_totals){.sum = &total}));
+    EXPECT_OK(syncbn_sum(self->group, "last", &(syncbn_sums){.channels = 1, .sum = &value},
+                         &(syncbn_totals){.sum = &total}));
     EXPECT(total == 3);
     EXPECT_ERROR(simple_reduce(self->group, "more"), SYNCBN_ERR_PEER, PROCESS_NAME(self->job, 0));
 }
@@ -156,7 +164,8 @@ static void wait_for_rank_two(struct rank *self)
     if (self->rank == 2)
         job_await(self->job, DONE, 2);
     EXPECT_ERROR(simple_reduce(self->group, "head.bn"), SYNCBN_ERR_TIMEOUT,
-                 "ranks 0-1 waited 12 s in forward of layer \"head.bn\"", PROCESS_NAME(self->job, 2));
+                 "ranks 0-1 waited 12 s in forward of layer \"head.bn\"",
+                 PROCESS_NAME(self->job, 2));
     finish_together(self, 3);
 }
 
@@ -171,7 +180,8 @@ static void an_absent_rank_is_shown_then_logged_then_named(void **state)
     struct job *job = job_create(3, NULL), *forming = job_create(4, NULL);
     job->timeout = forming->timeout = 12;
     job_start(job, wait_for_rank_two);
-    EVENTUALLY(json_array_size(json_at(daemon_group(), "waiting/for")) == 1 && json_at(daemon_group(), "waiting/layer"));
+    EVENTUALLY(json_array_size(json_at(daemon_group(), "waiting/for")) == 1 &&
+               json_at(daemon_group(), "waiting/layer"));
     json_t *group = daemon_group();
     assert_int_equal(json_number(group, "waiting/for/0"), 2);
     assert_int_equal(json_number(group, "ranks/2/pid"), job->pids[2]);
@@ -199,7 +209,8 @@ static void carry_on_when_released(struct rank *self)
 static void expect_refusals(const struct job *job)
 {
     syncbn_group *group;
-    EXPECT_ERROR(syncbn_join(&group, job->id, 0, 2, NULL), SYNCBN_ERR_REFUSED, "rank 0", TEXT("already taken by pid %d", job->pids[0]));
+    EXPECT_ERROR(syncbn_join(&group, job->id, 0, 2, NULL), SYNCBN_ERR_REFUSED, "rank 0",
+                 TEXT("already taken by pid %d", job->pids[0]));
     EXPECT_ERROR(syncbn_join(&group, job->id, 1, 3, NULL), SYNCBN_ERR_REFUSED, "size 3", "said 2");
     EXPECT_ERROR(syncbn_join(&group, job->id, 2, 3, NULL), SYNCBN_ERR_REFUSED, "size 3", "said 2");
     EXPECT_ERROR(syncbn_join(&group, job->id, 0, 1, NULL), SYNCBN_ERR_REFUSED, "size 1", "said 2");
@@ -220,7 +231,8 @@ static void a_wrong_size_or_a_taken_rank_is_refused_and_disturbs_nobody(void **s
 
 static void hear_of_the_refusal(struct rank *self)
 {
-    EXPECT_ERROR(rank_join(self), SYNCBN_ERR_TIMEOUT, "rank 1 of 2 did not join", "refused", "size 3");
+    EXPECT_ERROR(rank_join(self), SYNCBN_ERR_TIMEOUT, "rank 1 of 2 did not join", "refused",
+                 "size 3");
 }
 
 static void a_join_that_times_out_tells_of_a_refused_rank(void **state)
@@ -236,7 +248,8 @@ static void a_join_that_times_out_tells_of_a_refused_rank(void **state)
 
 static void lose_a_fellow_joiner(struct rank *self)
 {
-    EXPECT_ERROR(rank_join(self), SYNCBN_ERR_PEER, PROCESS_NAME(self->job, 1), "while the group was forming");
+    EXPECT_ERROR(rank_join(self), SYNCBN_ERR_PEER, PROCESS_NAME(self->job, 1),
+                 "while the group was forming");
 }
 
 static void a_death_while_forming_fails_those_who_wait(void **state)
@@ -254,7 +267,8 @@ static void lose_the_service(struct rank *self)
 {
     if (self->rank == 1)
         job_await(self->job, DONE, 1);
-    EXPECT_ERROR(simple_reduce(self->group, "bn"), SYNCBN_ERR_DAEMON, self->job->argument, test_daemon.socket);
+    EXPECT_ERROR(simple_reduce(self->group, "bn"), SYNCBN_ERR_DAEMON, self->job->argument,
+                 test_daemon.socket);
     finish_together(self, 2);
 }
 
@@ -294,7 +308,8 @@ static void a_daemon_that_goes_ends_every_wait_and_its_workers(void **state)
 static void outwait_a_frozen_worker(struct rank *self)
 {
     freeze((pid_t)json_number(daemon_group(), "worker_pid"));
-    EXPECT_ERROR(simple_reduce(self->group, "bn"), SYNCBN_ERR_TIMEOUT, test_daemon.socket, "within 1 s", "syncbnd-worker");
+    EXPECT_ERROR(simple_reduce(self->group, "bn"), SYNCBN_ERR_TIMEOUT, test_daemon.socket,
+                 "within 1 s", "syncbnd-worker");
     expect_sticky(self, SYNCBN_ERR_TIMEOUT);
 }
 
@@ -309,7 +324,8 @@ static void a_frozen_worker_or_daemon_cannot_hold_a_rank_for_ever(void **state)
 
     freeze(test_daemon.pid);
     EXPECT_OK(syncbn_new_id(id));
-    EXPECT_ERROR(syncbn_join(&group, id, 0, 1, &(syncbn_options){.timeout = 0.1}), SYNCBN_ERR_TIMEOUT, test_daemon.socket, "did not answer");
+    EXPECT_ERROR(syncbn_join(&group, id, 0, 1, &(syncbn_options){.timeout = 0.1}),
+                 SYNCBN_ERR_TIMEOUT, test_daemon.socket, "did not answer");
 }
 
 static void *abort_once_waiting(void *group)
@@ -330,7 +346,8 @@ JOB_TEST(an_abort_ends_a_wait_and_tells_the_others_why, 2)
     } else {
         job_await(self->job, DONE, 1);
         EXPECT_OK(simple_reduce(self->group, "posted"));
-        EXPECT_ERROR(simple_reduce(self->group, "next"), SYNCBN_ERR_PEER, PROCESS_NAME(self->job, 0), "gave up", "Ctrl-C");
+        EXPECT_ERROR(simple_reduce(self->group, "next"), SYNCBN_ERR_PEER,
+                     PROCESS_NAME(self->job, 0), "gave up", "Ctrl-C");
     }
     finish_together(self, 2);
 }
@@ -345,12 +362,16 @@ JOB_TEST(a_batch_of_the_wrong_width_fails_the_other_ranks_at_once, 3)
     layer.running_var = running_var;
     layer.num_batches_tracked = &batches;
     x[0][0] = 5;
-    syncbn_batch batch = {.dtype = SYNCBN_FLOAT32, .dims = 2, .sizes = {2, self->rank == 1 ? 18 : 36}};
-    syncbn_status status = syncbn_forward(self->group, &layer, &batch, &(syncbn_forward_args){.x.data = x, .y.data = x, .saved = saved});
+    syncbn_batch batch = {
+        .dtype = SYNCBN_FLOAT32, .dims = 2, .sizes = {2, self->rank == 1 ? 18 : 36}};
+    syncbn_status status =
+        syncbn_forward(self->group, &layer, &batch,
+                       &(syncbn_forward_args){.x.data = x, .y.data = x, .saved = saved});
     if (self->rank == 1)
         EXPECT_ERROR(status, SYNCBN_ERR_ARGUMENT, "has 18 channels, and the layer has 36");
     else
-        EXPECT_ERROR(status, SYNCBN_ERR_PEER, PROCESS_NAME(self->job, 1), "has 18 channels, and the layer has 36");
+        EXPECT_ERROR(status, SYNCBN_ERR_PEER, PROCESS_NAME(self->job, 1),
+                     "has 18 channels, and the layer has 36");
     EXPECT(running_mean[0] == 0 && running_var[0] == 0 && batches == 0 && x[0][0] == 5);
     finish_together(self, 3);
 }
@@ -360,13 +381,15 @@ JOB_TEST(a_rank_cannot_make_up_for_a_bad_call_with_its_next, 2)
     if (self->rank == 1) {
         EXPECT_ERROR(simple_reduce(self->group, NULL), SYNCBN_ERR_ARGUMENT, "name is NULL");
     }
-    EXPECT_ERROR(simple_reduce(self->group, "bn"), SYNCBN_ERR_PEER, PROCESS_NAME(self->job, 1), "name is NULL");
+    EXPECT_ERROR(simple_reduce(self->group, "bn"), SYNCBN_ERR_PEER, PROCESS_NAME(self->job, 1),
+                 "name is NULL");
 }
 
 JOB_TEST(counts_that_overflow_are_an_error, 2)
 {
     double zero = 0;
-    EXPECT_ERROR(syncbn_sum(self->group, "bn", &(syncbn_sums){1, UINT64_C(1) << 63, &zero, NULL}, &(syncbn_totals){.sum = &zero}),
+    EXPECT_ERROR(syncbn_sum(self->group, "bn", &(syncbn_sums){1, UINT64_C(1) << 63, &zero, NULL},
+                            &(syncbn_totals){.sum = &zero}),
                  SYNCBN_ERR_LIMIT, "2^64");
 }
 

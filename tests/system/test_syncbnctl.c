@@ -16,8 +16,8 @@ static int be_a_rank(void)
     syncbn_group *group;
     EXPECT_OK(syncbn_join_env(&group));
     EXPECT_OK(simple_reduce(group, "bn"));
-    printf("rank %d of %d, local %s of %s, at %s\n", syncbn_rank(group), syncbn_size(group), getenv("LOCAL_RANK"),
-           getenv("LOCAL_WORLD_SIZE"), getenv("SYNCBN_SOCKET"));
+    printf("rank %d of %d, local %s of %s, at %s\n", syncbn_rank(group), syncbn_size(group),
+           getenv("LOCAL_RANK"), getenv("LOCAL_WORLD_SIZE"), getenv("SYNCBN_SOCKET"));
     syncbn_leave(group);
     return EXIT_SUCCESS;
 }
@@ -27,7 +27,8 @@ static void run_uses_the_daemon_that_is_running(void **state)
     const struct outcome *outcome = SYNCBNCTL("run", "-n", "3", "--", THIS_PROGRAM, "rank");
     assert_int_equal(outcome->status, 0);
     for (int rank = 0; rank < 3; rank++)
-        assert_contains(outcome->output, TEXT("rank %d of 3, local %d of 3, at %s\n", rank, rank, test_daemon.socket));
+        assert_contains(outcome->output, TEXT("rank %d of 3, local %d of 3, at %s\n", rank, rank,
+                                              test_daemon.socket));
     assert_contains(daemon_log(), "formed with 3 ranks");
 }
 
@@ -48,9 +49,11 @@ static void run_starts_a_private_daemon_and_leaves_nothing(void **state)
     go_without_a_daemon();
     const struct outcome *outcome = SYNCBNCTL("run", "-n", "2", THIS_PROGRAM, "rank");
     assert_int_equal(outcome->status, 0);
-    assert_contains(outcome->output, TEXT("rank 1 of 2, local 1 of 2, at %s/syncbn-", test_daemon.directory));
+    assert_contains(outcome->output,
+                    TEXT("rank 1 of 2, local 1 of 2, at %s/syncbn-", test_daemon.directory));
     assert_true(nothing_is_left());
-    outcome = SYNCBNCTL("run", "-n", "1", "--", "sh", "-c", "stat -c mode=%a \"${SYNCBN_SOCKET%/*}\"");
+    outcome =
+        SYNCBNCTL("run", "-n", "1", "--", "sh", "-c", "stat -c mode=%a \"${SYNCBN_SOCKET%/*}\"");
     assert_contains(outcome->output, "mode=700");
 }
 
@@ -59,7 +62,9 @@ static void a_killed_launcher_takes_its_ranks_and_daemon_along(void **state)
     go_without_a_daemon();
     int output[2];
     assert_int_equal(pipe2(output, O_CLOEXEC), 0);
-    pid_t launcher = start_program(output[1], (const char *[]){built("bin/syncbnctl"), "run", "-n", "2", "sh", "-c", "echo up; exec sleep 600", NULL});
+    pid_t launcher =
+        start_program(output[1], (const char *[]){built("bin/syncbnctl"), "run", "-n", "2", "sh",
+                                                  "-c", "echo up; exec sleep 600", NULL});
     close(output[1]);
     char text[512] = "";
     while (!strstr(text, "up\n"))
@@ -76,11 +81,13 @@ static void a_killed_launcher_takes_its_ranks_and_daemon_along(void **state)
 
 static void run_reports_the_first_failure_and_ends_the_rest(void **state)
 {
-    const struct outcome *outcome = SYNCBNCTL("run", "-n", "3", "--", "sh", "-c", "[ $RANK = 1 ] && exit 7; exec sleep 600");
+    const struct outcome *outcome =
+        SYNCBNCTL("run", "-n", "3", "--", "sh", "-c", "[ $RANK = 1 ] && exit 7; exec sleep 600");
     assert_int_equal(outcome->status, 7);
     assert_contains(outcome->output, "exited with status 7");
     assert_contains(outcome->output, "killed by signal 15");
-    assert_int_equal(SYNCBNCTL("run", "-n", "1", "--", "sh", "-c", "kill -9 $$")->status, 128 + SIGKILL);
+    assert_int_equal(SYNCBNCTL("run", "-n", "1", "--", "sh", "-c", "kill -9 $$")->status,
+                     128 + SIGKILL);
     outcome = SYNCBNCTL("run", "-n", "1", "--", "/no/such/trainer");
     assert_int_equal(outcome->status, 127);
     assert_contains(outcome->output, "cannot run /no/such/trainer");
@@ -88,7 +95,8 @@ static void run_reports_the_first_failure_and_ends_the_rest(void **state)
 
 static void run_passes_signals_on(void **state)
 {
-    const char *script = "trap 'exit 0' TERM; kill -TERM $PPID; for i in $(seq 600); do sleep 0.1; done; exit 1";
+    const char *script =
+        "trap 'exit 0' TERM; kill -TERM $PPID; for i in $(seq 600); do sleep 0.1; done; exit 1";
     assert_int_equal(SYNCBNCTL("run", "-n", "1", "--", "sh", "-c", script)->status, 0);
 }
 
@@ -125,13 +133,17 @@ JOB_TEST(status_describes_the_daemon_and_its_groups, 2)
     for (int step = 0; step < 3; step++)
         EXPECT_OK(simple_reduce(self->group, "bn"));
     json_t *status = daemon_status(), *group = json_at(status, "groups/0");
-    EXPECT(json_number(status, "pid") == test_daemon.pid && strcmp(json_text(status, "version"), SYNCBN_VERSION) == 0);
+    EXPECT(json_number(status, "pid") == test_daemon.pid &&
+           strcmp(json_text(status, "version"), SYNCBN_VERSION) == 0);
     EXPECT(json_number(group, "size") == 2 && json_number(group, "exchanges") == 3);
-    EXPECT(strcmp(json_text(group, "state"), "running") == 0 && json_is_null(json_at(group, "waiting")));
+    EXPECT(strcmp(json_text(group, "state"), "running") == 0 &&
+           json_is_null(json_at(group, "waiting")));
     json_t *me = json_at(group, TEXT("ranks/%d", self->rank));
     EXPECT(json_number(me, "pid") == getpid() && json_number(me, "uid") == getuid());
-    EXPECT(strcmp(json_text(me, "host"), host_name()) == 0 && strcmp(json_text(me, "mode"), "host") == 0);
-    EXPECT_TEXT(SYNCBNCTL("status")->output, "running, size 2, 3 exchanges", TEXT(" %d ", getpid()));
+    EXPECT(strcmp(json_text(me, "host"), host_name()) == 0 &&
+           strcmp(json_text(me, "mode"), "host") == 0);
+    EXPECT_TEXT(SYNCBNCTL("status")->output, "running, size 2, 3 exchanges",
+                TEXT(" %d ", getpid()));
     job_reach(self->job, 0);
     job_await(self->job, 0, 2);
 }
@@ -155,7 +167,8 @@ static void bad_usage_is_explained(void **state)
     expect_usage_error(SYNCBNCTL("status", "now"), "unexpected argument");
     expect_usage_error(RUN(built("bin/syncbnd"), "now"), "unexpected argument");
     assert_string_equal(SYNCBNCTL("--version")->output, "syncbnctl " SYNCBN_VERSION "\n");
-    assert_string_equal(RUN(built("bin/syncbnd"), "--version")->output, "syncbnd " SYNCBN_VERSION "\n");
+    assert_string_equal(RUN(built("bin/syncbnd"), "--version")->output,
+                        "syncbnd " SYNCBN_VERSION "\n");
 }
 
 int main(int argc, char **argv)

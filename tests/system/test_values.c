@@ -1,5 +1,5 @@
-/* The layer's results, from real processes and the real daemon, for every placement that the program
- * is linked with. Every trial is also checked in full against the oracle. */
+/* The layer's results, from real processes and the real daemon, for every placement that the
+ * program is linked with. Every trial is also checked in full against the oracle. */
 #include "tests/support/daemon.h"
 #include "tests/support/job.h"
 #include "tests/support/process.h"
@@ -11,8 +11,9 @@
 static const struct placement *placement;
 static const struct device *device;
 
-#define FOR_EACH_DTYPE(dtype) for (syncbn_dtype dtype = SYNCBN_FLOAT32; (dtype) <= SYNCBN_BFLOAT16; (dtype)++)
-#define FOR_EACH_LAYOUT(layout) \
+#define FOR_EACH_DTYPE(dtype)                                                                      \
+    for (syncbn_dtype dtype = SYNCBN_FLOAT32; (dtype) <= SYNCBN_BFLOAT16; (dtype)++)
+#define FOR_EACH_LAYOUT(layout)                                                                    \
     for (syncbn_layout layout = SYNCBN_CHANNELS_FIRST; (layout) <= SYNCBN_CHANNELS_LAST; (layout)++)
 
 static void check(const struct rank *self, struct trial trial)
@@ -41,8 +42,13 @@ static void ranks_weigh_by_their_counts(struct rank *self)
     static const double x[2][4] = {{1, 2, 3}, {10}};
     static const double y[2][4] = {{-0.8485, -0.5657, -0.2828}, {1.6971}};
     static const double grad_x[2][4] = {{0.1612, -0.1047, -0.0877}, {0.0311}};
-    struct trial trial = {.channels = 1, .images = {3, 1}, .no_weight = true, .no_bias = true,
-                          .x = listed_x, .grad_y = first_value_only, .argument = x};
+    struct trial trial = {.channels = 1,
+                          .images = {3, 1},
+                          .no_weight = true,
+                          .no_bias = true,
+                          .x = listed_x,
+                          .grad_y = first_value_only,
+                          .argument = x};
     struct results results = trial_run(self->group, device, &trial);
     EXPECT_NEAR(results.saved[0], 4, 1e-12);
     EXPECT_NEAR(results.saved[1], 1 / sqrt(12.5 + 1e-5), 1e-12);
@@ -58,7 +64,12 @@ static void ranks_weigh_by_their_counts(struct rank *self)
 static void one_value_a_rank_is_enough(struct rank *self)
 {
     static const double x[2][4] = {{0}, {2}};
-    struct trial trial = {.channels = 1, .images = {1, 1}, .no_weight = true, .no_bias = true, .x = listed_x, .argument = x};
+    struct trial trial = {.channels = 1,
+                          .images = {1, 1},
+                          .no_weight = true,
+                          .no_bias = true,
+                          .x = listed_x,
+                          .argument = x};
     struct results results = trial_run(self->group, device, &trial);
     EXPECT_NEAR(results.y[0], self->rank ? 0.999995 : -0.999995, 2e-7);
     EXPECT_NEAR(results.running_var[0], 1.1, 1e-7);
@@ -69,7 +80,8 @@ static void empty_ranks_count_as_absent(struct rank *self)
 {
     FOR_EACH_DTYPE (dtype) {
         for (int present = 1; present < 7; present++) {
-            struct trial trial = {.dtype = dtype, .channels = 5, .dims = 3, .spatial = {7}, .layout = present % 2};
+            struct trial trial = {
+                .dtype = dtype, .channels = 5, .dims = 3, .spatial = {7}, .layout = present % 2};
             for (int rank = 0; rank < 3; rank++)
                 trial.images[rank] = present >> rank & 1 ? rank + 1 : 0;
             struct results results = trial_run(self->group, device, &trial);
@@ -83,7 +95,8 @@ static void empty_ranks_count_as_absent(struct rank *self)
 static void a_batch_that_is_empty_everywhere_changes_nothing(struct rank *self)
 {
     const struct trial no_images = {.channels = 3, .dims = 4, .spatial = {2, 2}};
-    const struct trial no_width = {.channels = 3, .dims = 4, .images = {2, 3}, .spatial = {2, 0}, .relu = true};
+    const struct trial no_width = {
+        .channels = 3, .dims = 4, .images = {2, 3}, .spatial = {2, 0}, .relu = true};
     for (int i = 0; i < 2; i++) {
         struct results results = trial_run(self->group, device, i ? &no_width : &no_images);
         for (int c = 0; c < 3; c++) {
@@ -111,11 +124,15 @@ static struct small_layer small_layer_create(void)
     return small;
 }
 
-static syncbn_status small_forward(const struct rank *self, const struct small_layer *small, int count, double value)
+static syncbn_status small_forward(const struct rank *self, const struct small_layer *small,
+                                   int count, double value)
 {
-    syncbn_batch batch = {.dtype = SYNCBN_FLOAT64, .dims = 2, .sizes = {count, 1}, .device = device->kind};
+    syncbn_batch batch = {
+        .dtype = SYNCBN_FLOAT64, .dims = 2, .sizes = {count, 1}, .device = device->kind};
     struct tensor x = tensor_create(device, &batch, DENSE, 0, &value);
-    syncbn_forward_args args = {.x = tensor_input(&x), .y = tensor_output(&x), .saved = (double *)tensor_data(&small->state) + 3};
+    syncbn_forward_args args = {.x = tensor_input(&x),
+                                .y = tensor_output(&x),
+                                .saved = (double *)tensor_data(&small->state) + 3};
     syncbn_status status = syncbn_forward(self->group, &small->layer, &batch, &args);
     if (!status)
         status = syncbn_check(self->group);
@@ -123,7 +140,8 @@ static syncbn_status small_forward(const struct rank *self, const struct small_l
     return status;
 }
 
-static void small_layer_finish(struct small_layer *small, double mean, double variance, int64_t batches)
+static void small_layer_finish(struct small_layer *small, double mean, double variance,
+                               int64_t batches)
 {
     double *state = tensor_read(&small->state);
     EXPECT_NEAR(state[0], mean, 1e-15);
@@ -137,7 +155,8 @@ static void one_value_in_the_whole_group_is_an_error(struct rank *self)
 {
     check(self, (struct trial){.channels = 1, .images = {1, 1}});
     struct small_layer small = small_layer_create();
-    EXPECT_ERROR(small_forward(self, &small, self->rank, 7), SYNCBN_ERR_TOO_FEW, "more than one value a channel", "\"small\"");
+    EXPECT_ERROR(small_forward(self, &small, self->rank, 7), SYNCBN_ERR_TOO_FEW,
+                 "more than one value a channel", "\"small\"");
     small_layer_finish(&small, 0, 1, 0);
 }
 
@@ -157,18 +176,28 @@ static double constant(const struct sample *sample)
 
 static void a_constant_channel_gives_exactly_the_bias(struct rank *self)
 {
-    static const double largest[] = {[SYNCBN_FLOAT32] = FLT_MAX, [SYNCBN_FLOAT64] = DBL_MAX,
-                                     [SYNCBN_FLOAT16] = 65504, [SYNCBN_BFLOAT16] = 0x1.fep127};
+    static const double largest[] = {[SYNCBN_FLOAT32] = FLT_MAX,
+                                     [SYNCBN_FLOAT64] = DBL_MAX,
+                                     [SYNCBN_FLOAT16] = 65504,
+                                     [SYNCBN_BFLOAT16] = 0x1.fep127};
     FOR_EACH_DTYPE (dtype) {
         FOR_EACH_LAYOUT (layout) {
             for (int large = 0; large < 2; large++) {
                 double value = large ? largest[dtype] : 1234.567;
-                struct trial trial = {.dtype = dtype, .parameter_dtype = dtype, .running_dtype = SYNCBN_FLOAT64,
-                                      .channels = 3, .dims = 3, .images = {3, 0, 7}, .spatial = {333},
-                                      .layout = layout, .x = constant, .argument = &value};
+                struct trial trial = {.dtype = dtype,
+                                      .parameter_dtype = dtype,
+                                      .running_dtype = SYNCBN_FLOAT64,
+                                      .channels = 3,
+                                      .dims = 3,
+                                      .images = {3, 0, 7},
+                                      .spatial = {333},
+                                      .layout = layout,
+                                      .x = constant,
+                                      .argument = &value};
                 struct results results = trial_run(self->group, device, &trial);
                 for (int c = 0; c < 3; c++)
-                    EXPECT(results.saved[3 + c] == 1 / sqrt(1e-5) && results.running_var[c] == 1 - 0.1);
+                    EXPECT(results.saved[3 + c] == 1 / sqrt(1e-5) &&
+                           results.running_var[c] == 1 - 0.1);
                 for (int64_t i = 0; i < results.elements; i++)
                     EXPECT(results.y[i] == results.bias[i / 333 % 3]);
                 results_free(&results);
@@ -196,7 +225,12 @@ static double hard_to_sum(const struct sample *sample)
 static void a_mean_far_from_zero_costs_no_precision(struct rank *self)
 {
     FOR_EACH_LAYOUT (layout) {
-        struct trial trial = {.channels = 5, .dims = 4, .images = {3, 1}, .spatial = {224, 224}, .layout = layout, .x = hard_to_sum};
+        struct trial trial = {.channels = 5,
+                              .dims = 4,
+                              .images = {3, 1},
+                              .spatial = {224, 224},
+                              .layout = layout,
+                              .x = hard_to_sum};
         check(self, trial);
 
         trial.grad_y = one;
@@ -204,7 +238,8 @@ static void a_mean_far_from_zero_costs_no_precision(struct rank *self)
         trial.parameter_dtype = SYNCBN_FLOAT64;
         struct results results = trial_run(self->group, device, &trial);
         double totals[5];
-        EXPECT_OK(syncbn_sum(self->group, "grad_weight", &(syncbn_sums){.channels = 5, .sum = results.grad_weight},
+        EXPECT_OK(syncbn_sum(self->group, "grad_weight",
+                             &(syncbn_sums){.channels = 5, .sum = results.grad_weight},
                              &(syncbn_totals){.sum = totals}));
         /* It is a sum of 200,704 terms of size 1. A mean kept in fp32 would leave thousands. */
         for (int c = 0; c < 5; c++)
@@ -225,14 +260,25 @@ static double outlier_at_probes(const struct sample *sample)
     int64_t n = sample->count;
     const int64_t places[][2] = {{0, 0}, {n - 1, n - 1}, {n / 5, n / 5}, {n / 5, n / 2 + n / 7}};
     const int64_t *at = places[sample->channel];
-    return sample->rank == 0 && (sample->index == at[0] || sample->index == at[1]) ? 1e4 : sample->noise;
+    return sample->rank == 0 && (sample->index == at[0] || sample->index == at[1]) ? 1e4
+                                                                                   : sample->noise;
 }
 
 static void an_outlier_in_any_position_costs_no_precision(struct rank *self)
 {
     FOR_EACH_LAYOUT (layout) {
-        check(self, (struct trial){.channels = 294, .dims = 3, .images = {2, 1}, .spatial = {147}, .layout = layout, .x = outlier_at_channel});
-        check(self, (struct trial){.channels = 4, .dims = 4, .images = {4, 0}, .spatial = {224, 224}, .layout = layout, .x = outlier_at_probes});
+        check(self, (struct trial){.channels = 294,
+                                   .dims = 3,
+                                   .images = {2, 1},
+                                   .spatial = {147},
+                                   .layout = layout,
+                                   .x = outlier_at_channel});
+        check(self, (struct trial){.channels = 4,
+                                   .dims = 4,
+                                   .images = {4, 0},
+                                   .spatial = {224, 224},
+                                   .layout = layout,
+                                   .x = outlier_at_probes});
     }
 }
 
@@ -245,16 +291,27 @@ static void squares_may_pass_the_range_of_fp32(struct rank *self)
 {
     FOR_EACH_LAYOUT (layout)
         for (int half = 0; half < 2; half++)
-            check(self, (struct trial){.dtype = half ? SYNCBN_BFLOAT16 : SYNCBN_FLOAT32, .running_dtype = SYNCBN_FLOAT64,
-                                       .channels = 2, .dims = 3, .images = {2, 3}, .spatial = {100}, .layout = layout, .x = huge});
+            check(self, (struct trial){.dtype = half ? SYNCBN_BFLOAT16 : SYNCBN_FLOAT32,
+                                       .running_dtype = SYNCBN_FLOAT64,
+                                       .channels = 2,
+                                       .dims = 3,
+                                       .images = {2, 3},
+                                       .spatial = {100},
+                                       .layout = layout,
+                                       .x = huge});
 }
 
 static void half_precision_counts_past_its_own_range(struct rank *self)
 {
     for (syncbn_dtype dtype = SYNCBN_FLOAT16; dtype <= SYNCBN_BFLOAT16; dtype++)
         FOR_EACH_LAYOUT (layout)
-            check(self, (struct trial){.dtype = dtype, .running_dtype = SYNCBN_FLOAT64, .channels = 2, .dims = 4,
-                                       .images = {3, 2}, .spatial = {181, 183}, .layout = layout});
+            check(self, (struct trial){.dtype = dtype,
+                                       .running_dtype = SYNCBN_FLOAT64,
+                                       .channels = 2,
+                                       .dims = 4,
+                                       .images = {3, 2},
+                                       .spatial = {181, 183},
+                                       .layout = layout});
 }
 
 struct poison {
@@ -265,16 +322,26 @@ struct poison {
 static double poisoned(const struct sample *sample)
 {
     const struct poison *poison = sample->argument;
-    return sample->rank == 0 && sample->channel == 1 && sample->index == poison->index ? poison->value : sample->noise;
+    return sample->rank == 0 && sample->channel == 1 && sample->index == poison->index
+               ? poison->value
+               : sample->noise;
 }
 
 static void a_value_that_is_not_finite_shows_on_every_rank(struct rank *self)
 {
-    static const struct poison poisons[] = {{INFINITY, 0}, {-INFINITY, 8}, {NAN, 41}, {INFINITY, 27}};
+    static const struct poison poisons[] = {
+        {INFINITY, 0}, {-INFINITY, 8}, {NAN, 41}, {INFINITY, 27}};
     FOR_EACH_DTYPE (dtype) {
         for (int i = 0; i < 2 * COUNT_OF(poisons); i++) {
-            struct trial trial = {.dtype = dtype, .channels = 3, .dims = 3, .images = {2, 1, 0}, .spatial = {21},
-                                  .layout = i % 2, .relu = i % 3, .x = poisoned, .argument = &poisons[i / 2]};
+            struct trial trial = {.dtype = dtype,
+                                  .channels = 3,
+                                  .dims = 3,
+                                  .images = {2, 1, 0},
+                                  .spatial = {21},
+                                  .layout = i % 2,
+                                  .relu = i % 3,
+                                  .x = poisoned,
+                                  .argument = &poisons[i / 2]};
             struct results results = trial_run(self->group, device, &trial);
             for (int64_t element = 0; element < results.elements; element++)
                 EXPECT((element / 21 % 3 == 1) == !isfinite(results.y[element]));
@@ -295,7 +362,12 @@ static void sizes_and_pointers_may_be_off_the_vector_width(struct rank *self)
 {
     FOR_EACH_DTYPE (dtype) {
         for (int size = 1; size <= 35; size++) {
-            struct trial trial = {.seed = size, .dtype = dtype, .dims = 3, .images = {3, 2}, .relu = size % 2, .residual = size % 3};
+            struct trial trial = {.seed = size,
+                                  .dtype = dtype,
+                                  .dims = 3,
+                                  .images = {3, 2},
+                                  .relu = size % 2,
+                                  .residual = size % 3};
             for (int which = 0; which < TRIAL_TENSORS && size % 4 == 1; which++)
                 trial.lead[which] = (size + which) % 8;
             trial.channels = 3;
@@ -313,9 +385,34 @@ static void each_tensor_may_have_its_own_strides(struct rank *self)
 {
     for (enum storage storage = DENSE; storage < STORAGE_KINDS; storage++) {
         for (int which = 0; which < TRIAL_TENSORS; which++) {
-            struct trial trial = {.dtype = SYNCBN_FLOAT32 + (storage + which) % 4, .channels = 20, .dims = 4, .images = {3, 2},
-                                  .spatial = {7, 9}, .layout = (self->rank + which) % 2, .relu = true, .residual = true};
+            struct trial trial = {.dtype = SYNCBN_FLOAT32 + (storage + which) % 4,
+                                  .channels = 20,
+                                  .dims = 4,
+                                  .images = {3, 2},
+                                  .spatial = {7, 9},
+                                  .layout = (self->rank + which) % 2,
+                                  .relu = true,
+                                  .residual = true};
             trial.storage[which] = storage;
+            check(self, trial);
+        }
+    }
+}
+
+static void many_short_planes_work_in_every_form(struct rank *self)
+{
+    static const int lengths[] = {2, 49, 127, 128};
+    FOR_EACH_DTYPE (dtype) {
+        for (int i = 0; i < COUNT_OF(lengths); i++) {
+            struct trial trial = {.dtype = dtype,
+                                  .channels = 1 + 2200 / lengths[i],
+                                  .dims = 3,
+                                  .images = {19, 16},
+                                  .spatial = {lengths[i]},
+                                  .eval = (dtype + i) % 4 == 0,
+                                  .relu = i % 2,
+                                  .residual = dtype % 2};
+            trial.storage[GRAD_Y] = self->rank ? CHANNEL_SLICE : DENSE;
             check(self, trial);
         }
     }
@@ -323,8 +420,10 @@ static void each_tensor_may_have_its_own_strides(struct rank *self)
 
 static void the_widest_layer_works(struct rank *self)
 {
-    check(self, (struct trial){.dtype = SYNCBN_FLOAT16, .channels = SYNCBN_MAX_CHANNELS, .images = {2, 1}});
-    check(self, (struct trial){.channels = SYNCBN_MAX_CHANNELS, .dims = 3, .images = {1, 1}, .spatial = {2}});
+    check(self, (struct trial){
+                    .dtype = SYNCBN_FLOAT16, .channels = SYNCBN_MAX_CHANNELS, .images = {2, 1}});
+    check(self, (struct trial){
+                    .channels = SYNCBN_MAX_CHANNELS, .dims = 3, .images = {1, 1}, .spatial = {2}});
 }
 
 /* The moments of a published run on four GPUs, in which rank 0's images were scaled by 100. */
@@ -332,8 +431,9 @@ static double published(const struct sample *sample)
 {
     static const double means[2][6] = {{0.710, 0.012, 0.002, -0.112, -0.646, -0.910},
                                        {-0.049, -0.144, -0.156, -0.099, 0.168, -0.180}};
-    static const double variances[2][6] = {{2756.405, 2174.357, 2779.197, 3238.449, 3364.835, 3478.750},
-                                           {0.276, 0.211, 0.270, 0.317, 0.325, 0.348}};
+    static const double variances[2][6] = {
+        {2756.405, 2174.357, 2779.197, 3238.449, 3364.835, 3478.750},
+        {0.276, 0.211, 0.270, 0.317, 0.325, 0.348}};
     double biased = variances[sample->rank > 0][sample->channel] * (1 - 1 / (double)sample->count);
     return means[sample->rank > 0][sample->channel] + sqrt(biased) * (sample->index % 2 ? 1 : -1);
 }
@@ -342,7 +442,12 @@ static void uneven_batches_match_a_published_run(struct rank *self)
 {
     static const double means[] = {0.0255, -0.0082, -0.0093, -0.0104, -0.0158, -0.0472};
     static const double variances[] = {111.1794, 87.8819, 112.0774, 130.4485, 135.5200, 140.0746};
-    struct trial trial = {.channels = 6, .dims = 4, .images = {16, 8, 8, 8}, .spatial = {24, 24}, .x = published, .grad_y = one};
+    struct trial trial = {.channels = 6,
+                          .dims = 4,
+                          .images = {16, 8, 8, 8},
+                          .spatial = {24, 24},
+                          .x = published,
+                          .grad_y = one};
     struct results results = trial_run(self->group, device, &trial);
     for (int c = 0; c < 6; c++) {
         EXPECT_NEAR(results.running_mean[c], means[c], 1e-4);
@@ -365,8 +470,12 @@ static void every_run_gives_the_same_bits(struct rank *self)
 {
     struct random delays = random_from(self->job->pids[self->rank]);
     FOR_EACH_LAYOUT (layout) {
-        struct trial trial = {.dtype = layout ? SYNCBN_FLOAT64 : SYNCBN_FLOAT32, .channels = 6, .dims = 3,
-                              .images = {3, 1, 4, 2}, .spatial = {2501}, .layout = layout};
+        struct trial trial = {.dtype = layout ? SYNCBN_FLOAT64 : SYNCBN_FLOAT32,
+                              .channels = 6,
+                              .dims = 3,
+                              .images = {3, 1, 4, 2},
+                              .spatial = {2501},
+                              .layout = layout};
         uint32_t first = trial_check(self->group, device, &trial);
         /* Whoever comes first, and wherever the tensors lie. */
         for (int run = 1; run < 6; run++) {
@@ -382,7 +491,10 @@ struct scenario {
     rank_main *main;
     int ranks;
 };
-#define SCENARIO(main, ranks) {#main, main, ranks}
+#define SCENARIO(main, ranks)                                                                      \
+    {                                                                                              \
+#main, main, ranks                                                                         \
+    }
 
 static const struct scenario scenarios[] = {
     SCENARIO(ranks_weigh_by_their_counts, 2),
@@ -399,6 +511,7 @@ static const struct scenario scenarios[] = {
     SCENARIO(a_value_that_is_not_finite_shows_on_every_rank, 3),
     SCENARIO(sizes_and_pointers_may_be_off_the_vector_width, 2),
     SCENARIO(each_tensor_may_have_its_own_strides, 2),
+    SCENARIO(many_short_planes_work_in_every_form, 2),
     SCENARIO(the_widest_layer_works, 2),
     SCENARIO(uneven_batches_match_a_published_run, 4),
     SCENARIO(random_layers_match_the_oracle, 1),
@@ -429,8 +542,10 @@ int main(void)
         char names[COUNT_OF(scenarios)][128];
         struct CMUnitTest tests[COUNT_OF(scenarios)];
         for (int i = 0; i < COUNT_OF(scenarios); i++) {
-            format_text(names[i], sizeof names[i], "%s (%s, size %d)", scenarios[i].name, placement->name, scenarios[i].ranks);
-            tests[i] = (struct CMUnitTest){names[i], run_scenario, daemon_start, daemon_finish, (void *)&scenarios[i]};
+            format_text(names[i], sizeof names[i], "%s (%s, size %d)", scenarios[i].name,
+                        placement->name, scenarios[i].ranks);
+            tests[i] = (struct CMUnitTest){names[i], run_scenario, daemon_start, daemon_finish,
+                                           (void *)&scenarios[i]};
         }
         failures += cmocka_run_group_tests_name(placement->name, tests, NULL, NULL);
     }

@@ -29,7 +29,8 @@ struct dim3 {
     explicit dim3(unsigned size) : x(size) {}
 };
 
-template <typename To, typename From> inline To sim_reinterpret(From from)
+template <typename To, typename From>
+inline To sim_reinterpret(From from)
 {
     static_assert(sizeof(To) == sizeof(From));
     To to;
@@ -47,13 +48,20 @@ template <typename To, typename From> inline To sim_reinterpret(From from)
 #define __threadfence_system __threadfence
 #define __ldcg(address) (*(address))
 
-inline int min(int a, int b) { return a < b ? a : b; }
-inline int max(int a, int b) { return a > b ? a : b; }
+inline int min(int a, int b)
+{
+    return a < b ? a : b;
+}
+inline int max(int a, int b)
+{
+    return a > b ? a : b;
+}
 
 inline double __shfl_xor_sync(unsigned mask, double value, int distance)
 {
     assert(mask == ~0U);
-    return sim_reinterpret<double>(sim_shuffle(sim_reinterpret<uint64_t>(value), threadIdx.x ^ distance));
+    return sim_reinterpret<double>(
+        sim_shuffle(sim_reinterpret<uint64_t>(value), threadIdx.x ^ distance));
 }
 
 inline unsigned atomicInc(unsigned *word, unsigned last)
@@ -65,7 +73,8 @@ inline unsigned atomicInc(unsigned *word, unsigned last)
     return before;
 }
 
-template <typename Parameter> cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, void (*)(Parameter))
+template <typename Parameter>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, void (*)(Parameter))
 {
     *attributes = {};
     return cudaSuccess;

@@ -1,0 +1,225 @@
+/* On a GPU: each kernel's bandwidth beside a device copy, and the exchange's round trip. With
+ * --brief it times almost nothing, and only shows that it runs. */
+#include "tests/cuda/gpu.h"
+#include "client/layer_arguments.h"
+#include "kernels/cuda/launch.h"
+#include "tests/bench/bench.h"
+#include "tests/bench/shapes.h"
+#include "tests/support/daemon.h"
+#include "tests/support/job.h"
+#include "tests/support/process.h"
+
+#include <stdlib.h>
+
+enum { TRIP_CHANNELS = 256 };
+
+static int rounds = 7, repeats = 5, trips = 200;
+
+static struct {
+    struct cudaDeviceProp properties;
+    cudaStream_t stream;
+    size_t tensor_bytes;
+    void *x, *grad_y, *result;
+    double *saved;
+    struct sbn_cuda_workspace *workspace;
+} gpu;
+
+typedef cudaError_t launcher(const struct sbn_cuda_call *call, cudaStream_t stream);
+
+static void *zeroed(size_t size)
+{
+    void *memory = NULL;
+    EXPECT_CUDA(cudaMalloc(&memory, size));
+    EXPECT_CUDA(cudaMemsetAsync(memory, 0, size, gpu.stream));
+    return memory;
+}
+
+static void set_up(void)
+{
+    EXPECT_CUDA(cudaGetDeviceProperties(&gpu.properties, 0));
+    gpu.stream = create_stream();
+    gpu.tensor_bytes = 6 * (size_t)gpu.properties.l2CacheSize;
+    if (gpu.tensor_bytes < (rounds > 1 ? 128U : 7U) << 20)
+        gpu.tensor_bytes = (rounds > 1 ? 128U : 7U) << 20;
+    gpu.x = zeroed(gpu.tensor_bytes);
+    gpu.grad_y = zeroed(gpu.tensor_bytes);
+    gpu.result = zeroed(gpu.tensor_bytes);
+    gpu.saved = zeroed(sizeof(double[2][SHAPE_MOST_CHANNELS]));
+    gpu.workspace = zeroed(sizeof *gpu.workspace);
+    EXPECT_CUDA(cudaDeviceSynchronize());
+}
+
+static void fill(syncbn_dtype dtype)
+{
+    void *noise = allocate(gpu.tensor_bytes, 1);
+    fill_with_noise(noise, gpu.tensor_bytes, dtype);
+    EXPECT_CUDA(cudaMemcpy(gpu.x, noise, gpu.tensor_bytes, cudaMemcpyDefault));
+    EXPECT_CUDA(cudaMemcpy(gpu.grad_y, noise, gpu.tensor_bytes, cudaMemcpyDefault));
+    EXPECT_CUDA(cudaDeviceSynchronize());
+    free(noise);
+}
+
+/* A call for one kernel alone. Outside training, the reducing kernel stops short of the exchange.
+ */
+static struct sbn_cuda_call lone_call(const syncbn_batch *batch, bool backward, launcher *launch)
+{
+    syncbn_layer layer = syncbn_layer_init("bench", batch->sizes[1]);
+    struct sbn_layer_call described;
+    syncbn_forward_args forward = {.x.data = gpu.x, .y.data = gpu.result, .saved = gpu.saved};
+    syncbn_backward_args back = {
+        .x.data = gpu.x, .grad_y.data = gpu.grad_y, .saved = gpu.saved, .grad_x.data = gpu.result};
+    EXPECT(!(backward ? sbn_describe_backward(&described, &layer, batch, &back)
+                      : sbn_describe_forward(&described, &layer, batch, &forward)));
+    struct sbn_cuda_call call = {
+        .layer = described.layer,
+        .plan =
+            sbn_cuda_make_plan(&described.layer.tensors, gpu.properties.multiProcessorCount, true),
+        .probes = sbn_choose_probes(&described.layer.tensors),
+        .workspace = gpu.workspace};
+    call.layer.training = launch == sbn_cuda_transform;
+    call.layer.running_mean = call.layer.running_variance = gpu.saved;
+    return call;
+}
+
+static cudaError_t copy(const struct sbn_cuda_call *call, cudaStream_t stream)
+{
+    const struct sbn_tensors *tensors = &call->layer.tensors;
+    size_t size = tensors->count * tensors->channels * sbn_dtype_size(tensors->dtype);
+    return cudaMemcpyAsync(gpu.result, gpu.x, size, cudaMemcpyDefault, stream);
+}
+
+static double seconds_each(launcher *launch, const struct sbn_cuda_call *call)
+{
+    double started = now_seconds();
+    for (int i = 0; i < repeats; i++)
+        EXPECT_CUDA(launch(call, gpu.stream));
+    EXPECT_CUDA(cudaStreamSynchronize(gpu.stream));
+    return (now_seconds() - started) / repeats;
+}
+
+static void time_kernels(const syncbn_batch *batch)
+{
+    static const struct {
+        launcher *launch;
+        bool backward;
+        int passes;
+    } kernels[] = {{sbn_cuda_reduce, false, 1},
+                   {sbn_cuda_transform, false, 2},
+                   {sbn_cuda_reduce, true, 2},
+                   {sbn_cuda_transform, true, 3}};
+    double gigabytes = (double)batch_bytes(batch) * 1e-9;
+    printf("%s", BATCH_NAME(batch));
+    for (int k = 0; k < COUNT_OF(kernels); k++) {
+        struct sbn_cuda_call call = lone_call(batch, kernels[k].backward, kernels[k].launch);
+        struct comparison rates = {0};
+        for (int round = 0; round < rounds; round++) {
+            double floor = 2 * gigabytes / seconds_each(copy, &call);
+            comparison_add(&rates,
+                           kernels[k].passes * gigabytes / seconds_each(kernels[k].launch, &call),
+                           floor);
+        }
+        if (k == 0)
+            printf("  %6.0f", median(rates.floor, rounds));
+        printf("  %5.0f %3.0f%%", median(rates.subject, rounds), 100 * comparison_ratio(&rates));
+    }
+    printf("\n");
+}
+
+static void bandwidths(struct rank *self)
+{
+    set_up();
+    printf("\nOn %s: GB/s, and its share of a device copy's, on %zu MiB tensors\n",
+           gpu.properties.name, gpu.tensor_bytes >> 20);
+    printf(BATCH_HEADING "    copy     moments   normalize   back sums  back input\n");
+    syncbn_dtype filled = 0;
+    syncbn_batch batch;
+    for (int index = 0; bench_batch(index, gpu.tensor_bytes, &batch); index += rounds > 1 ? 1 : 7) {
+        if (batch.dtype != filled)
+            fill(filled = batch.dtype);
+        check_small_version(self->group, &cuda_device, &batch);
+        time_kernels(&batch);
+    }
+}
+
+static const syncbn_batch trip_batch = {
+    .dtype = SYNCBN_FLOAT32, .dims = 2, .sizes = {2, TRIP_CHANNELS}};
+
+static void forward_on(const struct rank *self, syncbn_device device, void *x, double *saved)
+{
+    syncbn_layer layer = syncbn_layer_init("trip", TRIP_CHANNELS);
+    syncbn_batch batch = trip_batch;
+    batch.device = device;
+    batch.stream = gpu.stream;
+    EXPECT_OK(syncbn_forward(self->group, &layer, &batch,
+                             &(syncbn_forward_args){.x.data = x, .y.data = x, .saved = saved}));
+}
+
+/* In a graph, so that the host's cost of launching is out of the way. */
+static cudaGraphExec_t capture_trips(const struct rank *self, bool exchanging)
+{
+    struct sbn_cuda_call reduce = lone_call(&trip_batch, false, sbn_cuda_reduce);
+    struct sbn_cuda_call transform = lone_call(&trip_batch, false, sbn_cuda_transform);
+    cudaGraph_t graph = NULL;
+    cudaGraphExec_t exec = NULL;
+    EXPECT_CUDA(cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeGlobal));
+    for (int trip = 0; trip < trips; trip++) {
+        if (exchanging) {
+            forward_on(self, SYNCBN_CUDA, gpu.x, gpu.saved);
+        } else {
+            EXPECT_CUDA(sbn_cuda_reduce(&reduce, gpu.stream));
+            EXPECT_CUDA(sbn_cuda_transform(&transform, gpu.stream));
+        }
+    }
+    EXPECT_CUDA(cudaStreamEndCapture(gpu.stream, &graph));
+    EXPECT_CUDA(cudaGraphInstantiateWithFlags(&exec, graph, 0));
+    EXPECT_CUDA(cudaGraphDestroy(graph));
+    return exec;
+}
+
+static double microseconds_a_trip(cudaGraphExec_t graph)
+{
+    double started = 0;
+    /* The first replay wakes the worker and the peer. */
+    for (int replay = 0; replay < 2; replay++) {
+        started = now_seconds();
+        EXPECT_CUDA(cudaGraphLaunch(graph, gpu.stream));
+        EXPECT_CUDA(cudaStreamSynchronize(gpu.stream));
+    }
+    return (now_seconds() - started) * 1e6 / trips;
+}
+
+static void round_trips(struct rank *self)
+{
+    if (self->rank == 1) {
+        static float x[2][TRIP_CHANNELS];
+        static double saved[2 * TRIP_CHANNELS];
+        for (int trip = 0; trip < 2 * rounds * trips; trip++)
+            forward_on(self, SYNCBN_HOST, x, saved);
+        return;
+    }
+    set_up();
+    EXPECT_OK(syncbn_prepare_cuda(self->group));
+    cudaGraphExec_t with = capture_trips(self, true), without = capture_trips(self, false);
+    struct comparison times = {0};
+    for (int round = 0; round < rounds; round++) {
+        double floor = microseconds_a_trip(without);
+        comparison_add(&times, microseconds_a_trip(with), floor);
+    }
+    EXPECT_OK(syncbn_check(self->group));
+    double whole = median(times.subject, rounds), kernels = median(times.floor, rounds);
+    printf("\nA forward pass of 2 x %d in a graph, with a peer on the host\n", TRIP_CHANNELS);
+    printf("with the exchange %.1f us, without it %.1f us: the round trip takes %.1f us\n", whole,
+           kernels, whole - kernels);
+    EXPECT_CUDA(cudaGraphExecDestroy(with));
+    EXPECT_CUDA(cudaGraphExecDestroy(without));
+}
+
+int main(int argc, char **argv)
+{
+    if (argc > 1 && strcmp(argv[1], "--brief") == 0)
+        rounds = repeats = trips = 1;
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    daemon_start(NULL);
+    bool succeeded = run_job(1, bandwidths, NULL) && run_job(2, round_trips, NULL);
+    return daemon_finish(NULL) == 0 && succeeded ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,150 @@
+#!/usr/bin/env bash
+# Usage: products.sh BUILD [cuda]
+# Tests what the build makes, as someone who installs it and links against it meets it.
+# shellcheck disable=SC2317 # tests are called by name
+set -u
+build=$(realpath "$1")
+with_cuda=${2:-}
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+prefix=$scratch/stage/opt/syncbn
+dataset=${FASHION_MNIST:-/usr/share/datasets/fashion-mnist}
+export SYNCBN_SOCKET=$scratch/none.sock CUDA_VISIBLE_DEVICES=
+
+declared_functions() {
+    ${CC:-cc} -E -P client/include/syncbn/syncbn.h | grep -o 'syncbn_[a-z_]*(' | tr -d '(' | sort
+}
+
+the_libraries_export_the_header_and_nothing_else() {
+    diff <(declared_functions) <(nm -D --defined-only "$build/lib/libsyncbn-client.so" | awk '$2 != "A" {sub(/@.*/, ""); print $3}' | sort)
+    diff <(declared_functions) <(nm -g --defined-only "$build/lib/libsyncbn-client.a" | awk 'NF == 3 {print $3}' | sort)
+}
+
+the_shared_library_has_a_soname_and_needs_only_libc() {
+    readelf -d "$build/lib/libsyncbn-client.so" >"$scratch/dynamic"
+    grep -F 'soname: [libsyncbn-client.so.0]' "$scratch/dynamic"
+    test -z "$(grep NEEDED "$scratch/dynamic" | grep -vE '\[(lib(c|m|dl|rt|pthread)\.|ld-linux)')"
+}
+
+the_library_has_no_way_to_print_or_exit() {
+    nm -u "$build/lib/libsyncbn-client.a" | awk '{print $2}' >"$scratch/used"
+    grep -x memfd_create "$scratch/used"
+    test -z "$(grep -xE '(__)?(v?f?printf|f?puts|fwrite|perror|std(out|err)|_?exit|abort|v?(err|warn)x?)(_chk)?' "$scratch/used")"
+}
+
+# Builds a C++ trainer against the staged installation, and runs it with the installed programs.
+build_and_run_as_a_user() {
+    cat >"$scratch/user.cc" <<'EOF'
+#include <syncbn/syncbn.h>
+int main()
+{
+    syncbn_group *group;
+    if (syncbn_join_env(&group))
+        return 1;
+    float x = 2.0f * static_cast<float>(syncbn_rank(group));
+    double saved[2];
+    syncbn_layer layer = syncbn_layer_init("bn", 1);
+    syncbn_batch batch = {SYNCBN_FLOAT32, 2, {1, 1}, SYNCBN_CHANNELS_FIRST, SYNCBN_HOST, nullptr};
+    syncbn_forward_args args = {{&x, nullptr}, {}, {&x, nullptr}, saved};
+    return syncbn_forward(group, &layer, &batch, &args) || saved[0] != 1;
+}
+EOF
+    ${CXX:-g++} -std=c++11 -Wall -Wextra -Wpedantic -Werror "$scratch/user.cc" "$@" -o "$scratch/user"
+    "$prefix/bin/syncbnctl" run -n 2 -- "$scratch/user"
+}
+
+installed() {
+    PKG_CONFIG_PATH=$prefix/lib/pkgconfig pkg-config --define-prefix "$@" syncbn-client
+}
+
+an_installation_serves_a_cxx_program_through_pkg_config() {
+    make install BUILD="$1" DESTDIR="$scratch/stage" PREFIX=/opt/syncbn
+    # shellcheck disable=SC2046 # flags are words
+    build_and_run_as_a_user $(installed --cflags --libs) -Wl,-rpath,"$prefix/lib"
+}
+
+the_static_library_links_alone() {
+    rm "$prefix"/lib/libsyncbn-client.so
+    # shellcheck disable=SC2046 # flags are words
+    build_and_run_as_a_user $(installed --cflags --libs --static)
+    test -z "$(readelf -d "$scratch/user" | grep syncbn-client)"
+}
+
+the_readme_example_builds_and_runs() {
+    # shellcheck disable=SC2016 # the backquotes are Markdown's
+    sed -n '/^```c$/,/^```$/p' README.md | grep -v '^```' >"$scratch/readme.c"
+    ${CC:-cc} -Wall -Werror -Iclient/include "$scratch/readme.c" -L"$build/lib" -lsyncbn-client -Wl,-rpath,"$build/lib" -o "$scratch/readme"
+    "$build/bin/syncbnctl" run -n 2 -- "$scratch/readme" | grep -F 'mean 1.5'
+}
+
+# Prints the losses of the trainer's three runs.
+losses() {
+    "$build/bin/syncbnctl" run -n 4 -- "$@" | awk '/ loss / {print $NF}' | xargs
+}
+
+synchronized_training_follows_one_process_and_local_training_does_not() {
+    losses "$build/examples/fashion-mnist" "$dataset" 100 |
+        awk '{print; exit !(NF == 3 && ($1 - $3) ^ 2 < 0.0003 ^ 2 && $2 > $3 + 0.1)}'
+}
+
+the_trainer_gets_the_same_losses_on_simulated_gpus() {
+    echo "$(losses "$build/tests/sim-trainer" "$dataset" 30) $(losses "$build/examples/fashion-mnist" "$dataset" 30)" |
+        awk '{print; exit !(NF == 6 && ($1 - $4) ^ 2 < 0.0003 ^ 2 && ($3 - $6) ^ 2 < 0.0003 ^ 2)}'
+}
+
+the_gpu_benchmark_runs_on_the_simulator() {
+    "$build/tests/sim-bench" --brief | grep 'the round trip takes'
+}
+
+every_kernel_compiles_for_every_target_without_spills() {
+    local report=$build/obj/kernels/cuda/launch.ptxas
+    for arch in $CUDA_ARCHS; do
+        test "$(grep -c "Compiling entry function .* for 'sm_$arch'" "$report")" = 49
+    done
+    grep 'stack frame' "$report" | sort | uniq -c | awk '{print} END {exit !(NR == 1 && $2 + $6 + $10 == 0)}'
+}
+
+the_gpu_check_fails_where_there_is_no_gpu() {
+    cp -a "$build/gpu-check" "$scratch/moved"
+    if "$scratch/moved/run" >"$scratch/said" 2>&1; then false; fi
+    grep 'no usable GPU' "$scratch/said"
+}
+
+number=0 failed=0
+check() {
+    number=$((number + 1))
+    (
+        set -eo pipefail
+        "$@"
+    ) >"$scratch/output" 2>&1
+    # shellcheck disable=SC2181 # a condition would switch set -e off
+    if [ $? = 0 ]; then
+        echo "ok $number - $1"
+    else
+        echo "not ok $number - $1"
+        sed 's/^/# /' "$scratch/output"
+        failed=1
+    fi
+}
+
+check_with_cuda() {
+    if [ -n "$with_cuda" ]; then
+        check "$@"
+    else
+        number=$((number + 1))
+        echo "ok $number # SKIP $1, since there is no nvcc"
+    fi
+}
+
+check the_libraries_export_the_header_and_nothing_else
+check the_shared_library_has_a_soname_and_needs_only_libc
+check the_library_has_no_way_to_print_or_exit
+check an_installation_serves_a_cxx_program_through_pkg_config "$1"
+check the_static_library_links_alone
+check the_readme_example_builds_and_runs
+check synchronized_training_follows_one_process_and_local_training_does_not
+check the_trainer_gets_the_same_losses_on_simulated_gpus
+check the_gpu_benchmark_runs_on_the_simulator
+check_with_cuda every_kernel_compiles_for_every_target_without_spills
+check_with_cuda the_gpu_check_fails_where_there_is_no_gpu
+exit $failed

@@ -1,0 +1,92 @@
+/* Which walk a call gets, and how it is spread over a GPU. */
+#include "kernels/cuda/plan.h"
+#include "tests/support/unit.h"
+
+enum { H100 = 132 };
+
+static char somewhere;
+
+/* Strides are in the order N, C, H, W. */
+static struct sbn_view view_of(const int64_t strides[4])
+{
+    return (struct sbn_view){&somewhere, strides[1], {strides[0], strides[2], strides[3]}};
+}
+
+static struct sbn_tensors arranged(enum sbn_dtype dtype, int64_t images, int channels, int64_t side,
+                                   const int64_t *x, const int64_t *other)
+{
+    struct sbn_tensors tensors = {.dtype = dtype,
+                                  .channels = channels,
+                                  .axes = 3,
+                                  .count = images * side * side,
+                                  .sizes = {images, side, side},
+                                  .views = {[SBN_X] = view_of(x), [SBN_ADDEND] = view_of(other)}};
+    sbn_arrange(&tensors);
+    return tensors;
+}
+
+static struct sbn_tensors dense(enum sbn_dtype dtype, bool last, int64_t images, int channels,
+                                int64_t side)
+{
+    int64_t plane = side * side;
+    const int64_t strides[2][4] = {{channels * plane, plane, side, 1},
+                                   {channels * plane, 1, side * channels, channels}};
+    return arranged(dtype, images, channels, side, strides[last], strides[last]);
+}
+
+static void common_tensors_get_the_fast_walks(void **state)
+{
+    const int64_t first[] = {200, 25, 5, 1}, last[] = {200, 1, 40, 8},
+                  transposed[] = {200, 25, 1, 5};
+    const int64_t first_slice[] = {400, 25, 5, 1}, last_slice[] = {400, 1, 80, 16};
+    assert_int_equal(arranged(SBN_FLOAT32, 2, 8, 5, first, first_slice).arrangement, SBN_PLANES);
+    assert_int_equal(arranged(SBN_FLOAT32, 2, 8, 5, transposed, transposed).arrangement,
+                     SBN_PLANES);
+    assert_int_equal(arranged(SBN_FLOAT32, 2, 8, 5, last, last_slice).arrangement, SBN_ROWS);
+    assert_int_equal(arranged(SBN_FLOAT32, 2, 8, 5, first, last).arrangement, SBN_STRIDED);
+    assert_int_equal(arranged(SBN_FLOAT32, 2, 8, 5, first, transposed).arrangement, SBN_STRIDED);
+    assert_int_equal(dense(SBN_FLOAT32, false, 2, 8, 1).arrangement, SBN_ROWS);
+    assert_int_equal(dense(SBN_FLOAT32, true, 2, 1, 5).arrangement, SBN_PLANES);
+}
+
+static void the_grid_fills_the_gpu_at_any_number_of_channels(void **state)
+{
+    const int resident = H100 * SBN_CUDA_BLOCKS_PER_MULTIPROCESSOR;
+    for (int channels = 1; channels <= 4096; channels++) {
+        for (int kind = 0; kind < 8; kind++) {
+            /* About 50 million elements. */
+            struct sbn_tensors tensors =
+                dense(SBN_FLOAT32 + kind / 2, kind % 2, 16384 / channels, channels, 56);
+            struct sbn_cuda_plan plan = sbn_cuda_make_plan(&tensors, H100, true);
+            int blocks = plan.tiles * plan.splits, waves = (blocks + resident - 1) / resident;
+            assert_true(blocks >= 0.66 * waves * resident);
+            assert_true(plan.splits == 1 || plan.splits * channels <= SBN_CUDA_MAX_PARTIAL_SUMS);
+        }
+    }
+}
+
+static void rows_of_three_channels_are_whole_packs(void **state)
+{
+    struct sbn_tensors tensors = dense(SBN_BFLOAT16, true, 2, 3, 224);
+    struct sbn_cuda_plan plan = sbn_cuda_make_plan(&tensors, H100, true);
+    assert_int_equal(plan.fold * 3 * 2, plan.line_packs * SBN_CUDA_PACK_BYTES);
+}
+
+static void a_plan_without_a_workspace_splits_nothing(void **state)
+{
+    for (int last = 0; last < 2; last++) {
+        struct sbn_tensors tensors = dense(SBN_FLOAT32, last, 32, 3, 224);
+        assert_int_equal(sbn_cuda_make_plan(&tensors, H100, false).splits, 1);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(common_tensors_get_the_fast_walks),
+        cmocka_unit_test(the_grid_fills_the_gpu_at_any_number_of_channels),
+        cmocka_unit_test(rows_of_three_channels_are_whole_packs),
+        cmocka_unit_test(a_plan_without_a_workspace_splits_nothing),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
