@@ -5,8 +5,10 @@ PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
 CFLAGS ?= -O2 -g
 CXXFLAGS ?= -O2 -g
-# Empty for a build without CUDA.
-NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
+# Empty for a build without CUDA. The last build's counts too, since `sudo make install` has another PATH.
+SETTINGS := $(BUILD)/obj/settings
+NVCC ?= $(firstword $(shell command -v nvcc) \
+                    $(wildcard $(filter %/nvcc,$(file < $(SETTINGS))) /usr/local/cuda/bin/nvcc))
 
 VERSION := $(shell sed -n 's/.*define SYNCBN_VERSION "\(.*\)"/\1/p' client/include/syncbn/syncbn.h)
 SONAME := libsyncbn-client.so.0
@@ -40,7 +42,6 @@ endef
 USE_LIBRARY := -Wl,-rpath,'$$ORIGIN/../lib'
 
 # Objects are rebuilt when a setting changes.
-SETTINGS := $(BUILD)/obj/settings
 CURRENT_SETTINGS = $(CC) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) $(SANITIZE) $(NVCC) $(CUDA_ARCHS) $(VERSION)
 $(SETTINGS): FORCE
 	@mkdir -p $(@D)

@@ -56,7 +56,7 @@ static json_t *describe_wait(const struct group *group, const struct board *boar
 {
     if (group->state == GROUP_FORMING)
         return describe_forming(group);
-    if (group->state != GROUP_RUNNING)
+    if (group->state != GROUP_RUNNING || !board)
         return json_null();
     uint64_t served = sbn_load(&board->exchanges);
     uint64_t since = sbn_load(&board->waiting_since);

@@ -68,7 +68,8 @@ INLINE words narrow_value(enum sbn_dtype dtype, words value)
         return value;
     /* All ones is a NaN too, and rounding could have carried a NaN into the sign. */
     words rounded = value + 0x7fff + ((value >> 16) & 1);
-    return gather_halfwords(rounded | (words)((floats)value != (floats)value));
+    words is_nan = (words)((floats)value != (floats)value); /* NOLINT(misc-redundant-expression) */
+    return gather_halfwords(rounded | is_nan);
 }
 
 /* Zero where `gate` is at most zero. A NaN gate lets the value through. */

@@ -17,13 +17,13 @@ struct MomentsRun {
     Real origin = 0, sum = 0, sumsq = 0;
     int count = 0;
 
-    __device__ void add(Real x)
+    __device__ void add(Real x, bool is_first)
     {
-        origin = count == 0 ? x : origin;
+        origin = is_first ? x : origin;
         Real deviation = x - origin;
         count++;
         sum += deviation;
-        sumsq += deviation * deviation;
+        sumsq = fma(deviation, deviation, sumsq);
     }
 
     __device__ void add_to(sbn_sums &total, double shift) const
@@ -35,27 +35,29 @@ struct MomentsRun {
     }
 };
 
+// The shifts are volatile so that they, too, stay out of the registers.
 template <typename Real, int kInFlight, typename W>
-__device__ inline void add_moments(W walk, const double *shifts, ThreadSums<W::kSlots> &sums)
+__device__ inline void add_moments(W walk, const volatile double *shifts,
+                                   ThreadSums<W::kSlots> &sums)
 {
     while (!walk.done()) {
         MomentsRun<Real> runs[W::kLanes];
 #pragma unroll 1
         for (int taken = 0; taken < kRunLength && !walk.done(); taken += kInFlight) {
             typename W::Values x[kInFlight];
-            unsigned lanes[kInFlight];
+            typename W::Spot spots[kInFlight];
 #pragma unroll
             for (int i = 0; i < kInFlight; i++) {
-                Spot spot = walk.next();
-                x[i] = walk.load(SBN_X, spot);
-                lanes[i] = spot.lanes;
+                spots[i] = walk.next();
+                x[i] = walk.load(SBN_X, spots[i]);
             }
 #pragma unroll
             for (int i = 0; i < kInFlight; i++)
 #pragma unroll
                 for (int lane = 0; lane < W::kLanes; lane++)
-                    if (lanes[i] >> lane & 1)
-                        runs[lane].add(x[i].get(lane));
+                    if (spots[i].has_lane(lane))
+                        runs[lane].add(x[i].get(lane),
+                                       W::kRegular ? i == 0 && taken == 0 : runs[lane].count == 0);
         }
 #pragma unroll
         for (int lane = 0; lane < W::kLanes; lane++)
@@ -71,21 +73,24 @@ __device__ inline void clear_sums(ThreadSums<W::kSlots> &sums)
         sums[slot][threadIdx.x] = {0, 0};
 }
 
-template <typename W>
-__device__ inline void sum_moments(const W &walk, const double *shifts, ThreadSums<W::kSlots> &sums)
+template <sbn_dtype kDtype, sbn_arrangement kArrangement, typename W = Walk<kDtype, kArrangement>>
+__device__ inline void sum_moments(const sbn_cuda_call &call, const Tile &tile,
+                                   const double *shifts, ThreadSums<W::kSlots> &sums)
 {
     clear_sums<W>(sums);
-    add_moments<typename W::Real, SBN_CUDA_PACKS_IN_FLIGHT>(walk, shifts, sums);
+    with_walk<kDtype, kArrangement>(call, tile, [&](auto walk) {
+        add_moments<typename W::Real, SBN_CUDA_PACKS_IN_FLIGHT>(walk, shifts, sums);
+    });
 
     // Squares overflow fp32 from about 1e19. Such data is rare, and gets a second try in fp64.
-    if constexpr (sizeof(typename W::Real) < sizeof(double)) {
+    if constexpr (kDtype == SBN_FLOAT32 || kDtype == SBN_BFLOAT16) {
         bool finite = true;
 #pragma unroll
         for (int slot = 0; slot < W::kSlots; slot++)
             finite = finite && isfinite(sums[slot][threadIdx.x].dot);
         if (!finite) {
             clear_sums<W>(sums);
-            add_moments<double, 1>(walk, shifts, sums);
+            add_moments<double, 1>(W(call, tile), shifts, sums);
         }
     }
 }
@@ -111,7 +116,7 @@ __device__ inline void sum_gradients(W walk, const double *means, ThreadSums<W::
             typename W::Values x[kInFlight], dy[kInFlight], gate[kInFlight];
 #pragma unroll
             for (int i = 0; i < kInFlight; i++) {
-                Spot spot = walk.next();
+                typename W::Spot spot = walk.next();
                 x[i] = walk.load(SBN_X, spot);
                 dy[i] = walk.load(SBN_ADDEND, spot);
                 if (has_gate)
@@ -124,7 +129,7 @@ __device__ inline void sum_gradients(W walk, const double *means, ThreadSums<W::
                     Real term =
                         has_gate ? gated(dy[i].get(lane), gate[i].get(lane)) : dy[i].get(lane);
                     sum[lane] += term;
-                    dot[lane] += term * (x[i].get(lane) - centers[W::slot_of(lane)]);
+                    dot[lane] = fma(term, x[i].get(lane) - centers[W::slot_of(lane)], dot[lane]);
                 }
             }
         }

@@ -54,7 +54,9 @@ Kernels kernels_for(const sbn_cuda_call *call)
 cudaError_t launch(Kernel kernel, int blocks, const sbn_cuda_call *call, cudaStream_t stream)
 {
     void *arguments[] = {const_cast<sbn_cuda_call *>(call)};
-    return cudaLaunchKernel(kernel, dim3(blocks), dim3(SBN_CUDA_THREADS), arguments, 0, stream);
+    // CUDA 12 cannot deduce the type of a function.
+    return cudaLaunchKernel<void(sbn_cuda_call)>(kernel, dim3(blocks), dim3(SBN_CUDA_THREADS),
+                                                 arguments, 0, stream);
 }
 
 } // namespace

@@ -86,17 +86,25 @@ public:
         put(lane, Element<kDtype>::narrow(value));
     }
 
+    __device__ void load_whole(const void *from)
+    {
+        uint4 whole = *static_cast<const uint4 *>(from);
+        words[0] = whole.x;
+        words[1] = whole.y;
+        words[2] = whole.z;
+        words[3] = whole.w;
+    }
+
+    __device__ void store_whole(void *to) const
+    {
+        *static_cast<uint4 *>(to) = uint4{words[0], words[1], words[2], words[3]};
+    }
+
     // `lanes` has a bit for each lane that lies in the tensor. The others are not touched.
     __device__ void load(const Bits *from, unsigned lanes)
     {
-        if (is_whole(from, lanes)) {
-            uint4 whole = *reinterpret_cast<const uint4 *>(from);
-            words[0] = whole.x;
-            words[1] = whole.y;
-            words[2] = whole.z;
-            words[3] = whole.w;
-            return;
-        }
+        if (is_whole(from, lanes))
+            return load_whole(from);
 #pragma unroll
         for (int lane = 0; lane < kLanes; lane++)
             put(lane, (lanes >> lane & 1) ? from[lane] : 0);
@@ -104,10 +112,8 @@ public:
 
     __device__ void store(Bits *to, unsigned lanes) const
     {
-        if (is_whole(to, lanes)) {
-            *reinterpret_cast<uint4 *>(to) = uint4{words[0], words[1], words[2], words[3]};
-            return;
-        }
+        if (is_whole(to, lanes))
+            return store_whole(to);
 #pragma unroll
         for (int lane = 0; lane < kLanes; lane++)
             if (lanes >> lane & 1)

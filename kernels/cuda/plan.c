@@ -1,5 +1,7 @@
 #include "kernels/cuda/plan.h"
 
+#include <stdlib.h>
+
 /* A tile of rows is one cache line wide. */
 enum { ROW_TILE_PACKS = 8, MOST_WAVES = 4 };
 
@@ -90,12 +92,35 @@ static struct sbn_cuda_plan plan_planes(const struct sbn_tensors *tensors, int l
     return plan;
 }
 
+static bool is_regular(const struct sbn_tensors *tensors, const struct sbn_cuda_plan *plan,
+                       int lanes)
+{
+    /* With room for steps past the end, and for strides in bytes. */
+    enum { SMALL = 1 << 27 };
+    bool rows = tensors->arrangement == SBN_ROWS;
+    int64_t length = rows ? (int64_t)plan->fold * tensors->channels : tensors->sizes[0];
+    if (tensors->arrangement == SBN_STRIDED || length % lanes || tensors->count % plan->fold ||
+        plan->lines > SMALL || plan->line_packs > SMALL)
+        return false;
+    for (int role = 0; role < SBN_ROLES; role++) {
+        const struct sbn_view *view = &tensors->views[role];
+        int64_t line_stride = plan->lines > 1 ? sbn_cuda_line_stride(tensors, plan, role) : 0;
+        int64_t channel_stride = rows || tensors->channels == 1 ? 0 : view->channel_stride;
+        if (view->data && ((uintptr_t)view->data % SBN_CUDA_PACK_BYTES || line_stride % lanes ||
+                           channel_stride % lanes || llabs(line_stride) > SMALL))
+            return false;
+    }
+    return true;
+}
+
 struct sbn_cuda_plan sbn_cuda_make_plan(const struct sbn_tensors *tensors, int multiprocessors,
                                         bool may_split)
 {
     int lanes = SBN_CUDA_PACK_BYTES / sbn_dtype_size(tensors->dtype);
     int resident = multiprocessors * SBN_CUDA_BLOCKS_PER_MULTIPROCESSOR;
-    if (tensors->arrangement == SBN_ROWS)
-        return plan_rows(tensors, lanes, resident, may_split);
-    return plan_planes(tensors, lanes, resident, may_split);
+    struct sbn_cuda_plan plan = tensors->arrangement == SBN_ROWS
+                                    ? plan_rows(tensors, lanes, resident, may_split)
+                                    : plan_planes(tensors, lanes, resident, may_split);
+    plan.regular = is_regular(tensors, &plan, lanes);
+    return plan;
 }

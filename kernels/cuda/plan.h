@@ -2,8 +2,8 @@
  *
  * A thread takes one pack at a time: 16 bytes of a line, which is a plane or a row. A block takes a
  * tile of channels. Where the tiles alone would leave multiprocessors idle, each is split among
- * several blocks. The plan depends on shapes and strides but not on addresses, so sums repeat bit
- * for bit. */
+ * several blocks. Who adds what depends on shapes and strides but not on addresses, so sums repeat
+ * bit for bit. */
 #pragma once
 
 #include "kernels/tensors.h"
@@ -27,8 +27,17 @@ struct sbn_cuda_plan {
     int fold;         /* rows in a line */
     int64_t lines, line_packs;
     int64_t step_lines, step_packs; /* from one of a thread's packs to its next */
+    bool regular; /* every pack is whole and aligned, and lines count in 32 bits */
 };
 
 /* The workspace is needed to split tiles. */
 struct sbn_cuda_plan sbn_cuda_make_plan(const struct sbn_tensors *tensors, int multiprocessors,
                                         bool may_split);
+
+/* In elements. Not for strided tensors. */
+SBN_INLINE int64_t sbn_cuda_line_stride(const struct sbn_tensors *tensors,
+                                        const struct sbn_cuda_plan *plan, int role)
+{
+    const int64_t *strides = tensors->views[role].strides;
+    return tensors->arrangement == SBN_ROWS ? strides[0] * plan->fold : strides[1];
+}

@@ -60,9 +60,10 @@ __device__ inline void store_channel(const sbn_cuda_call &call, int channel, sbn
 }
 
 // Returns whether this block finished the tile.
-template <typename W, bool kBackward>
+template <sbn_dtype kDtype, sbn_arrangement kArrangement, bool kBackward>
 __device__ inline bool reduce_tile(const sbn_cuda_call &call, const Tile &tile)
 {
+    using W = Walk<kDtype, kArrangement>;
     __shared__ double centers[SBN_CUDA_THREADS];
     __shared__ ThreadSums<W::kSlots> sums;
     const sbn_cuda_plan &plan = call.plan;
@@ -78,9 +79,10 @@ __device__ inline bool reduce_tile(const sbn_cuda_call &call, const Tile &tile)
     }
     __syncthreads();
     if constexpr (kBackward)
-        sum_gradients(W(call, tile), centers, sums);
+        with_walk<kDtype, kArrangement>(call, tile,
+                                        [&](auto walk) { sum_gradients(walk, centers, sums); });
     else
-        sum_moments(W(call, tile), centers, sums);
+        sum_moments<kDtype, kArrangement>(call, tile, centers, sums);
     __syncthreads();
 
     auto thread_sums = [&](int member, int channel) {
@@ -122,7 +124,7 @@ __global__ void __launch_bounds__(SBN_CUDA_THREADS, SBN_CUDA_BLOCKS_PER_MULTIPRO
     if (block < 0) {
         if (threadIdx.x == 0)
             number_exchange(call);
-    } else if (!reduce_tile<Walk<kDtype, kArrangement>, kBackward>(call, Tile(call, block))) {
+    } else if (!reduce_tile<kDtype, kArrangement, kBackward>(call, Tile(call, block))) {
         return;
     }
     if (!call.layer.training || !comes_last(&call.workspace->call_tickets, call.plan.tiles + 1))

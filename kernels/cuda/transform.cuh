@@ -8,46 +8,23 @@ struct Affine {
     Real center, scale, offset, gain;
 };
 
-// For the whole block. Each column's fp64 arithmetic is done once, and shared.
-template <typename W>
-__device__ inline void load_affine(const sbn_cuda_call &call, const Tile &tile, const W &walk,
-                                   Affine<typename W::Real> (&mine)[W::kSlots])
-{
-    using Real = typename W::Real;
-    __shared__ Affine<Real> columns[SBN_CUDA_THREADS];
-    if ((int)threadIdx.x < call.plan.tile_columns) {
-        int channel = tile.channel_of(call.plan, (int)threadIdx.x);
-        sbn_sums means = {0, 0};
-        if (call.layer.backward && call.layer.training)
-            means = call.workspace->means[channel];
-        sbn_affine exact = sbn_affine_of(&call.layer, channel, means);
-        columns[threadIdx.x] = {(Real)exact.center, (Real)exact.scale, (Real)exact.offset,
-                                (Real)exact.gain};
-    }
-    __syncthreads();
-#pragma unroll
-    for (int slot = 0; slot < W::kSlots; slot++)
-        mine[slot] = columns[walk.column_of(slot)];
-}
-
 // Backward always has an addend. Forward has no gate, and its gain is 1.
-template <sbn_dtype kDtype, sbn_arrangement kArrangement, bool kBackward>
-__global__ void __launch_bounds__(SBN_CUDA_THREADS, SBN_CUDA_BLOCKS_PER_MULTIPROCESSOR)
-    transform_kernel(const __grid_constant__ sbn_cuda_call call)
+template <bool kBackward, typename W>
+__device__ inline void transform(const sbn_cuda_call &call, W walk,
+                                 const Affine<typename W::Real> *columns)
 {
-    using W = Walk<kDtype, kArrangement>;
     using Real = typename W::Real;
     constexpr int kInFlight = SBN_CUDA_PACKS_IN_FLIGHT / (kBackward ? 2 : 1); // of each tensor
-    const Tile tile(call, (int)blockIdx.x);
-    W walk(call, tile);
     Affine<Real> affine[W::kSlots];
-    load_affine(call, tile, walk, affine);
+#pragma unroll
+    for (int slot = 0; slot < W::kSlots; slot++)
+        affine[slot] = columns[walk.column_of(slot)];
 
     const bool has_x = !kBackward || sbn_transform_reads_x(&call.layer);
     const bool has_addend = kBackward || walk.has(SBN_ADDEND);
     const bool has_gate = kBackward && walk.has(SBN_GATE);
     while (!walk.done()) {
-        Spot spots[kInFlight];
+        typename W::Spot spots[kInFlight];
         typename W::Values x[kInFlight], addend[kInFlight], gate[kInFlight];
 #pragma unroll
         for (int i = 0; i < kInFlight; i++) {
@@ -67,7 +44,7 @@ __global__ void __launch_bounds__(SBN_CUDA_THREADS, SBN_CUDA_BLOCKS_PER_MULTIPRO
                 const Affine<Real> &a = affine[W::slot_of(lane)];
                 Real term =
                     has_gate ? gated(addend[i].get(lane), gate[i].get(lane)) : addend[i].get(lane);
-                Real result = (x[i].get(lane) - a.center) * a.scale + a.offset + term;
+                Real result = fma(x[i].get(lane) - a.center, a.scale, a.offset) + term;
                 if (kBackward)
                     result *= a.gain;
                 else if (call.layer.relu)
@@ -81,4 +58,27 @@ __global__ void __launch_bounds__(SBN_CUDA_THREADS, SBN_CUDA_BLOCKS_PER_MULTIPRO
                 walk.store(SBN_GATED, spots[i], terms);
         }
     }
+}
+
+template <sbn_dtype kDtype, sbn_arrangement kArrangement, bool kBackward>
+__global__ void __launch_bounds__(SBN_CUDA_THREADS, SBN_CUDA_BLOCKS_PER_MULTIPROCESSOR)
+    transform_kernel(const __grid_constant__ sbn_cuda_call call)
+{
+    using Real = typename Element<kDtype>::Real;
+    const Tile tile(call, (int)blockIdx.x);
+
+    // Each column's fp64 arithmetic is done once, and shared.
+    __shared__ Affine<Real> columns[SBN_CUDA_THREADS];
+    if ((int)threadIdx.x < call.plan.tile_columns) {
+        int channel = tile.channel_of(call.plan, (int)threadIdx.x);
+        sbn_sums means = {0, 0};
+        if (kBackward && call.layer.training)
+            means = call.workspace->means[channel];
+        sbn_affine exact = sbn_affine_of(&call.layer, channel, means);
+        columns[threadIdx.x] = {(Real)exact.center, (Real)exact.scale, (Real)exact.offset,
+                                (Real)exact.gain};
+    }
+    __syncthreads();
+    with_walk<kDtype, kArrangement>(call, tile,
+                                    [&](auto walk) { transform<kBackward>(call, walk, columns); });
 }

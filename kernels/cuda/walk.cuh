@@ -22,27 +22,21 @@ struct Tile {
     }
 };
 
-// Where a pack is. With no lanes it is past the end.
-struct Spot {
-    int64_t line;
-    int64_t start; // of lane 0 in the line; negative where a plane begins inside the pack
-    unsigned lanes;
-};
-
-template <sbn_dtype kDtype, sbn_arrangement kArrangement>
-class Walk
+// The order in which a thread takes its packs. The two walks below share it, and so their sums.
+template <sbn_dtype kDtype, sbn_arrangement kArrangement, typename Index>
+class Route
 {
 public:
     using Bits = typename Element<kDtype>::Bits;
     using Real = typename Element<kDtype>::Real;
     static constexpr bool kRows = kArrangement == SBN_ROWS;
-    static constexpr int kLanes =
-        kArrangement == SBN_STRIDED ? 1 : SBN_CUDA_PACK_BYTES / sizeof(Bits);
+    static constexpr bool kStrided = kArrangement == SBN_STRIDED;
+    static constexpr int kLanes = kStrided ? 1 : SBN_CUDA_PACK_BYTES / sizeof(Bits);
     // The channels of one pack.
     static constexpr int kSlots = kRows ? kLanes : 1;
     using Values = Pack<kDtype, kLanes>;
 
-    __device__ Walk(const sbn_cuda_call &call, const Tile &tile) : call(call)
+    __device__ Route(const sbn_cuda_call &call, const Tile &tile) : call(call)
     {
         const sbn_cuda_plan &plan = call.plan;
         int teammate = (int)threadIdx.x % plan.team;
@@ -59,11 +53,11 @@ public:
             first_column = team;
             channel = tile.first_channel + team;
             line = place < plan.line_packs ? 0 : place / (int)plan.line_packs;
-            pack = place - line * plan.line_packs;
+            pack = place - line * (Index)plan.line_packs;
             has_work = team < tile.channels;
         }
         if (!has_work)
-            line = plan.lines;
+            line = (Index)plan.lines;
     }
 
     __device__ static int slot_of(int lane)
@@ -76,48 +70,96 @@ public:
     }
     __device__ bool done() const
     {
-        return line >= call.plan.lines;
+        return line >= (Index)call.plan.lines;
     }
     __device__ bool has(sbn_role role) const
     {
         return call.layer.tensors.views[role].data;
     }
 
-    __device__ Spot next()
+protected:
+    const sbn_cuda_call &call;
+    Index line, pack;
+    int channel = 0;
+    int first_column;
+
+    __device__ void advance()
     {
-        Spot spot = here();
-        line += call.plan.step_lines;
+        line += (Index)call.plan.step_lines;
         if (kArrangement == SBN_PLANES) {
-            pack += call.plan.step_packs;
-            if (pack >= call.plan.line_packs) {
-                pack -= call.plan.line_packs;
+            pack += (Index)call.plan.step_packs;
+            if (pack >= (Index)call.plan.line_packs) {
+                pack -= (Index)call.plan.line_packs;
                 line++;
             }
         }
+    }
+
+    __device__ int64_t channel_offset(sbn_role role) const
+    {
+        return channel * call.layer.tensors.views[role].channel_stride;
+    }
+
+    __device__ int64_t line_stride(sbn_role role) const
+    {
+        return sbn_cuda_line_stride(&call.layer.tensors, &call.plan, role);
+    }
+
+    __device__ Bits *data(sbn_role role) const
+    {
+        return static_cast<Bits *>(call.layer.tensors.views[role].data);
+    }
+};
+
+// For any tensors. In both walks, lanes outside the tensor read as 0 and are not written.
+template <sbn_dtype kDtype, sbn_arrangement kArrangement>
+class Walk : public Route<kDtype, kArrangement, int64_t>
+{
+    using Base = Route<kDtype, kArrangement, int64_t>;
+    using Base::call;
+    using Base::line;
+    using Base::pack;
+
+public:
+    using Base::Base;
+    using Base::kLanes;
+    using typename Base::Values;
+    static constexpr bool kRegular = false;
+
+    struct Spot {
+        int64_t line;
+        int64_t start;  // of lane 0 in the line; negative where a plane begins inside the pack
+        unsigned lanes; // none, past the end
+
+        __device__ bool has_lane(int lane) const
+        {
+            return lanes >> lane & 1;
+        }
+    };
+
+    __device__ Spot next()
+    {
+        Spot spot = here();
+        this->advance();
         return spot;
     }
 
-    // Lanes outside the tensor read as 0.
     __device__ Values load(sbn_role role, const Spot &spot) const
     {
         Values values;
         if (spot.lanes)
-            values.load(address(role, spot), spot.lanes);
+            values.load(this->data(role) + (line_offset(role, spot.line) + spot.start), spot.lanes);
         return values;
     }
 
     __device__ void store(sbn_role role, const Spot &spot, const Values &values) const
     {
         if (spot.lanes)
-            values.store(address(role, spot), spot.lanes);
+            values.store(this->data(role) + (line_offset(role, spot.line) + spot.start),
+                         spot.lanes);
     }
 
 private:
-    const sbn_cuda_call &call;
-    int64_t line, pack;
-    int channel = 0;
-    int first_column;
-
     __device__ static unsigned first_lanes(int64_t count)
     {
         return (1U << (count >= kLanes ? kLanes : max((int)count, 0))) - 1;
@@ -125,25 +167,16 @@ private:
 
     __device__ int64_t line_offset(sbn_role role, int64_t at) const
     {
-        const sbn_tensors &tensors = call.layer.tensors;
-        const sbn_view &view = tensors.views[role];
-        if (kRows)
-            return at * (view.strides[0] * call.plan.fold);
-        return channel * view.channel_stride +
-               (kArrangement == SBN_PLANES ? at * view.strides[1] : sbn_offset(&tensors, role, at));
-    }
-
-    __device__ Bits *address(sbn_role role, const Spot &spot) const
-    {
-        return static_cast<Bits *>(call.layer.tensors.views[role].data) +
-               (line_offset(role, spot.line) + spot.start);
+        return this->channel_offset(role) + (Base::kStrided
+                                                 ? sbn_offset(&call.layer.tensors, role, at)
+                                                 : at * this->line_stride(role));
     }
 
     __device__ Spot here() const
     {
         const sbn_tensors &tensors = call.layer.tensors;
         Spot spot = {line, 0, 1};
-        if (kRows) {
+        if (kArrangement == SBN_ROWS) {
             int64_t rows_left = tensors.count - line * call.plan.fold;
             int rows = rows_left < call.plan.fold ? (int)rows_left : call.plan.fold;
             spot.start = pack * kLanes;
@@ -154,11 +187,74 @@ private:
             if (pack == 0)
                 spot.lanes &= ~first_lanes(-spot.start);
         }
-        if (done())
+        if (this->done())
             spot.lanes = 0;
         return spot;
     }
 };
+
+// For a regular plan, which most layers have. Finding a pack takes a few instructions instead of
+// dozens, which would cost more than the arithmetic on it.
+template <sbn_dtype kDtype, sbn_arrangement kArrangement>
+class RegularWalk : public Route<kDtype, kArrangement, int>
+{
+    using Base = Route<kDtype, kArrangement, int>;
+
+public:
+    using Base::Base;
+    using typename Base::Values;
+    static constexpr bool kRegular = true;
+
+    struct Spot {
+        int line, pack;
+        bool inside;
+
+        __device__ bool has_lane(int lane) const
+        {
+            return inside;
+        }
+    };
+
+    __device__ Spot next()
+    {
+        Spot spot = {this->line, this->pack, !this->done()};
+        this->advance();
+        return spot;
+    }
+
+    __device__ Values load(sbn_role role, const Spot &spot) const
+    {
+        Values values;
+        if (spot.inside)
+            values.load_whole(address(role, spot));
+        return values;
+    }
+
+    __device__ void store(sbn_role role, const Spot &spot, const Values &values) const
+    {
+        if (spot.inside)
+            values.store_whole(address(role, spot));
+    }
+
+private:
+    __device__ char *address(sbn_role role, const Spot &spot) const
+    {
+        int line_bytes = (int)(this->line_stride(role) * (int)sizeof(typename Base::Bits));
+        return reinterpret_cast<char *>(this->data(role) + this->channel_offset(role)) +
+               (int64_t)spot.line * line_bytes + (int64_t)spot.pack * SBN_CUDA_PACK_BYTES;
+    }
+};
+
+// Calls use(walk) with the cheapest walk that the plan allows.
+template <sbn_dtype kDtype, sbn_arrangement kArrangement, typename Use>
+__device__ inline void with_walk(const sbn_cuda_call &call, const Tile &tile, Use use)
+{
+    if constexpr (kArrangement != SBN_STRIDED) {
+        if (call.plan.regular)
+            return use(RegularWalk<kDtype, kArrangement>(call, tile));
+    }
+    use(Walk<kDtype, kArrangement>(call, tile));
+}
 
 // A NaN gate lets the value through.
 template <typename Real>

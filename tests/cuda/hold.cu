@@ -20,5 +20,5 @@ cudaError_t hold_stream(const uint64_t *release, uint64_t longest_ns, cudaStream
 {
     Hold hold = {release, longest_ns};
     void *arguments[] = {&hold};
-    return cudaLaunchKernel(hold_kernel, dim3(1), dim3(1), arguments, 0, stream);
+    return cudaLaunchKernel<void(Hold)>(hold_kernel, dim3(1), dim3(1), arguments, 0, stream);
 }

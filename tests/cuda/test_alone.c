@@ -6,22 +6,27 @@
 #include "tests/support/trial.h"
 #include "tests/support/unit.h"
 
+static const struct trial forms[] = {
+    {.channels = 3, .spatial = {20000}},
+    {.channels = 3, .spatial = {20001}},
+    {.channels = 3, .spatial = {20000}, .layout = SYNCBN_CHANNELS_LAST},
+    {.channels = 3, .spatial = {20001}, .layout = SYNCBN_CHANNELS_LAST},
+    {.channels = 136, .spatial = {301}, .layout = SYNCBN_CHANNELS_LAST},
+    {.channels = 3, .spatial = {5000}, .storage[X] = OTHER_LAYOUT},
+};
+
 static void every_kernel_runs_split_and_unsplit(void **state)
 {
     setenv("SIM_MULTIPROCESSORS", "132", 1);
     struct rank self = {job_create(1, NULL), 0, NULL};
     EXPECT_OK(rank_join(&self));
     for (syncbn_dtype dtype = SYNCBN_FLOAT32; dtype <= SYNCBN_BFLOAT16; dtype++) {
-        for (int form = 0; form < 4; form++) {
-            struct trial trial = {.dtype = dtype,
-                                  .channels = form == 3 ? 136 : 3,
-                                  .dims = 3,
-                                  .images = {2},
-                                  .spatial = {form == 3 ? 301 : 20001},
-                                  .layout = form % 2,
-                                  .relu = true,
-                                  .residual = true};
-            trial.storage[X] = form == 2 ? OTHER_LAYOUT : DENSE;
+        for (int form = 0; form < COUNT_OF(forms); form++) {
+            struct trial trial = forms[form];
+            trial.dtype = dtype;
+            trial.dims = 3;
+            trial.images[0] = 2;
+            trial.relu = trial.residual = true;
             trial_check(self.group, &cuda_device, &trial);
         }
     }

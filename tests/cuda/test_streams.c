@@ -390,7 +390,7 @@ static void run_scenario(void **state)
     if (count_gpus() < scenario->gpus)
         skip();
     struct job *job = job_create(2, scenario);
-    if (scenario->timeout)
+    if (scenario->timeout > 0)
         job->timeout = scenario->timeout;
     for (int rank = 0; rank < 2; rank++)
         job_start_unjoined(job, rank, enter_scenario);

@@ -21,7 +21,8 @@ enum { WARP = 32, STACK_BYTES = 256 * 1024 };
 __thread struct sim_index threadIdx, blockIdx;
 
 struct context {
-    void *registers[5]; /* as __builtin_setjmp wants them */
+    void *registers[5];                     /* as __builtin_setjmp wants them */
+    void (*enter)(struct context *context); /* the first time, and then jump_to */
     const void *stack;
     size_t stack_size;
 };
@@ -56,7 +57,7 @@ static __thread struct processor *processor;
 
 /* The compiler's own jumps cost a few instructions, where swapcontext makes a system call, as does
  * AddressSanitizer for each longjmp. */
-__attribute__((noinline, no_sanitize_address)) static void jump_to(struct context *to)
+__attribute__((no_sanitize_address)) static void jump_to(struct context *to)
 {
     __builtin_longjmp(to->registers, 1);
 }
@@ -64,9 +65,10 @@ __attribute__((noinline, no_sanitize_address)) static void jump_to(struct contex
 __attribute__((no_sanitize_address)) static void switch_to(struct context *from, struct context *to)
 {
     __attribute__((unused)) void *fake_stack = NULL;
+    from->enter = jump_to;
     if (__builtin_setjmp(from->registers) == 0) {
         __sanitizer_start_switch_fiber(&fake_stack, to->stack, to->stack_size);
-        jump_to(to);
+        to->enter(to);
     }
     __sanitizer_finish_switch_fiber(fake_stack, NULL, NULL);
 }
@@ -87,21 +89,24 @@ static void fiber_main(void)
     }
 }
 
+__attribute__((no_sanitize_address)) static void enter_new_stack(struct context *context)
+{
+    ucontext_t start;
+    getcontext(&start);
+    start.uc_stack = (stack_t){.ss_sp = (void *)context->stack, .ss_size = context->stack_size};
+    start.uc_link = NULL;
+    makecontext(&start, fiber_main, 0);
+    setcontext(&start);
+}
+
 static void start_fiber(unsigned thread)
 {
-    static __thread ucontext_t start;
-    __attribute__((unused)) void *fake_stack = NULL;
     struct context *context = &processor->fibers[thread].context;
-    getcontext(&start);
-    context->stack = start.uc_stack.ss_sp = processor->stacks + (size_t)thread * STACK_BYTES;
-    context->stack_size = start.uc_stack.ss_size = STACK_BYTES;
-    makecontext(&start, fiber_main, 0);
+    *context = (struct context){.enter = enter_new_stack,
+                                .stack = processor->stacks + (size_t)thread * STACK_BYTES,
+                                .stack_size = STACK_BYTES};
     threadIdx.x = thread;
-    if (__builtin_setjmp(processor->scheduler.registers) == 0) {
-        __sanitizer_start_switch_fiber(&fake_stack, start.uc_stack.ss_sp, STACK_BYTES);
-        setcontext(&start);
-    }
-    __sanitizer_finish_switch_fiber(fake_stack, NULL, NULL);
+    switch_to(&processor->scheduler, context);
 }
 
 static void free_processor(void *memory)
@@ -183,7 +188,7 @@ static void shuffle(unsigned *order, unsigned count)
 
 static void run_block(void)
 {
-    unsigned threads = processor->kernel->threads, order[SIM_MAX_THREADS];
+    unsigned threads = processor->kernel->threads, order[SIM_MAX_THREADS] = {0};
     shuffle(order, threads);
     for (unsigned thread = 0; thread < threads; thread++)
         processor->fibers[thread].done = false;
@@ -211,7 +216,7 @@ void sim_run_kernel(const struct sim_kernel *kernel, const void *parameter)
         create_processor();
     processor->kernel = kernel;
     processor->parameter = parameter;
-    unsigned *order = malloc(kernel->blocks * sizeof *order);
+    unsigned *order = calloc(kernel->blocks, sizeof *order);
     if (!order)
         err(EXIT_FAILURE, "simulator");
     shuffle(order, kernel->blocks);

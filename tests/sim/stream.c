@@ -50,7 +50,8 @@ static void unlock(const int *held)
 {
     pthread_mutex_unlock(&lock);
 }
-#define HOLD_LOCK __attribute__((cleanup(unlock))) const int held = pthread_mutex_lock(&lock)
+#define HOLD_LOCK                                                                                  \
+    __attribute__((cleanup(unlock), unused)) const int held = pthread_mutex_lock(&lock)
 
 static void *allocate(size_t size)
 {

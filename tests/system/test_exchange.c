@@ -148,15 +148,16 @@ static void exchange_steadily(struct rank *self)
 
 static void groups_run_side_by_side(void **state)
 {
-    struct job *jobs[6];
-    for (int i = 0; i < COUNT_OF(jobs); i++) {
+    enum { JOBS = 6 };
+    struct job *jobs[JOBS];
+    for (int i = 0; i < JOBS; i++) {
         jobs[i] = job_create(i + 1, NULL);
         job_start_rank(jobs[i], 0, exchange_steadily);
     }
-    for (int i = COUNT_OF(jobs) - 1; i >= 0; i--)
+    for (int i = JOBS - 1; i >= 0; i--)
         for (int rank = 1; rank <= i; rank++)
             job_start_rank(jobs[i], rank, exchange_steadily);
-    for (int i = 0; i < COUNT_OF(jobs); i++)
+    for (int i = 0; i < JOBS; i++)
         assert_true(job_finish(jobs[i]));
     assert_null(daemon_group());
 }

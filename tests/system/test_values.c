@@ -146,7 +146,9 @@ static void small_layer_finish(struct small_layer *small, double mean, double va
     double *state = tensor_read(&small->state);
     EXPECT_NEAR(state[0], mean, 1e-15);
     EXPECT_NEAR(state[1], variance, 1e-15);
-    EXPECT(memcmp(&state[2], &batches, sizeof batches) == 0);
+    int64_t counted;
+    memcpy(&counted, &state[2], sizeof counted);
+    EXPECT(counted == batches);
     free(state);
     tensor_free(&small->state);
 }
@@ -474,7 +476,7 @@ static void every_run_gives_the_same_bits(struct rank *self)
                               .channels = 6,
                               .dims = 3,
                               .images = {3, 1, 4, 2},
-                              .spatial = {2501},
+                              .spatial = {2496},
                               .layout = layout};
         uint32_t first = trial_check(self->group, device, &trial);
         /* Whoever comes first, and wherever the tensors lie. */

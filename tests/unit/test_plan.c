@@ -4,12 +4,12 @@
 
 enum { H100 = 132 };
 
-static char somewhere;
+static _Alignas(16) char somewhere[4];
 
 /* Strides are in the order N, C, H, W. */
 static struct sbn_view view_of(const int64_t strides[4])
 {
-    return (struct sbn_view){&somewhere, strides[1], {strides[0], strides[2], strides[3]}};
+    return (struct sbn_view){somewhere, strides[1], {strides[0], strides[2], strides[3]}};
 }
 
 static struct sbn_tensors arranged(enum sbn_dtype dtype, int64_t images, int channels, int64_t side,
@@ -72,6 +72,18 @@ static void rows_of_three_channels_are_whole_packs(void **state)
     assert_int_equal(plan.fold * 3 * 2, plan.line_packs * SBN_CUDA_PACK_BYTES);
 }
 
+static void only_whole_aligned_packs_get_the_regular_walk(void **state)
+{
+    for (int last = 0; last < 2; last++) {
+        struct sbn_tensors tensors = dense(SBN_FLOAT16, last, 2, 64, 56),
+                           odd = dense(SBN_FLOAT16, last, 1, 3, 7);
+        assert_true(sbn_cuda_make_plan(&tensors, H100, true).regular);
+        assert_false(sbn_cuda_make_plan(&odd, H100, true).regular);
+        tensors.views[SBN_ADDEND].data = somewhere + 2;
+        assert_false(sbn_cuda_make_plan(&tensors, H100, true).regular);
+    }
+}
+
 static void a_plan_without_a_workspace_splits_nothing(void **state)
 {
     for (int last = 0; last < 2; last++) {
@@ -86,6 +98,7 @@ int main(void)
         cmocka_unit_test(common_tensors_get_the_fast_walks),
         cmocka_unit_test(the_grid_fills_the_gpu_at_any_number_of_channels),
         cmocka_unit_test(rows_of_three_channels_are_whole_packs),
+        cmocka_unit_test(only_whole_aligned_packs_get_the_regular_walk),
         cmocka_unit_test(a_plan_without_a_workspace_splits_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

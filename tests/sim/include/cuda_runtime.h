@@ -81,12 +81,16 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, void (*)(Param
 }
 
 template <typename Parameter>
-cudaError_t cudaLaunchKernel(void (*function)(Parameter), dim3 grid, dim3 block, void **arguments,
+Parameter sim_parameter_of(void (*)(Parameter));
+
+template <typename Function>
+cudaError_t cudaLaunchKernel(Function *function, dim3 grid, dim3 block, void **arguments,
                              size_t shared_bytes, cudaStream_t stream)
 {
+    using Parameter = decltype(sim_parameter_of(function));
     static_assert(sizeof(Parameter) <= SIM_MAX_PARAMETER_BYTES);
     auto invoke = [](void (*erased)(), const void *parameter) {
-        reinterpret_cast<void (*)(Parameter)>(erased)(*static_cast<const Parameter *>(parameter));
+        reinterpret_cast<Function *>(erased)(*static_cast<const Parameter *>(parameter));
     };
     sim_kernel kernel = {reinterpret_cast<void (*)()>(function), invoke, grid.x, block.x};
     return sim_launch(&kernel, arguments[0], sizeof(Parameter), stream);
