@@ -9,6 +9,7 @@ CXXFLAGS ?= -O2 -g
 SETTINGS := $(BUILD)/obj/settings
 NVCC ?= $(firstword $(shell command -v nvcc) \
                     $(wildcard $(filter %/nvcc,$(file < $(SETTINGS))) /usr/local/cuda/bin/nvcc))
+override NVCC := $(if $(NVCC),$(if $(shell $(NVCC) --version | grep -E 'release (1[2-9]|[2-9][0-9])'),$(NVCC)))
 
 VERSION := $(shell sed -n 's/.*define SYNCBN_VERSION "\(.*\)"/\1/p' client/include/syncbn/syncbn.h)
 SONAME := libsyncbn-client.so.0
@@ -65,7 +66,7 @@ include kernels/kernels.mk client/client.mk daemon/daemon.mk tests/tests.mk
 
 all: $(PROGRAMS) $(LIBRARIES) ## Build the daemon, syncbnctl and the library
 ifeq ($(NVCC),)
-	@echo "Built without CUDA, since there is no nvcc: the library has CPU kernels only."
+	@echo "Built without CUDA, since there is no nvcc of CUDA 12 or later: the library has CPU kernels only."
 endif
 
 dependencies:

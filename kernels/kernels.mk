@@ -10,10 +10,13 @@ $(BUILD)/obj/kernels/cpu/avx2.o: FILE_FLAGS := -ffp-contract=fast $(AVX2_FLAGS)
 $(BUILD)/obj/kernels/cpu/avx512.o: FILE_FLAGS := -ffp-contract=fast $(AVX512_FLAGS)
 
 ifneq ($(NVCC),)
-CUDA_HOME := $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
-CUDA_INCLUDES := $(if $(filter /usr,$(CUDA_HOME)),,-isystem $(CUDA_HOME)/include)
-CUDA_LIBS := $(addprefix -L,$(firstword $(wildcard $(CUDA_HOME)/lib64 $(CUDA_HOME)/lib))) \
-             -lcudart_static -ldl -lrt
+TOOLKIT := $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
+# NVIDIA's installers, conda, PyPI and Debian each lay the toolkit out in their own way.
+folder_of = $(dir $(firstword $(wildcard $(addprefix $(TOOLKIT)/,$1))))
+CUDA_INCLUDES := $(addprefix -isystem ,$(filter-out /usr/include/, \
+                     $(call folder_of,include/cuda_runtime_api.h targets/*/include/cuda_runtime_api.h)))
+CUDA_LIBS := $(addprefix -L,$(call folder_of,lib64/libcudart_static.a lib/libcudart_static.a \
+                                             targets/*/lib/libcudart_static.a)) -lcudart_static -ldl -lrt
 
 # Machine code for each generation that this nvcc knows, and PTX for those to come.
 ifndef CUDA_ARCHS

@@ -17,7 +17,7 @@ for command in "$@"; do
     # cmocka marks a skip as "not ok", which would read as a failure.
     # shellcheck disable=SC2086 # a command has arguments
     timeout --foreground -k 5 $((left > 0 ? left : 1)) $command 2>&1 </dev/null |
-        sed -u -e 's/^not \(ok .*# SKIP\)/\1/' -e '/^1\.\.[0-9]/d' -e '/^# ok - /d' | tee "$log"
+        sed -u -e 's/^not \(ok .*# SKIP\)/\1/' -e '/^1\.\.[0-9]/d' -e '/^# ok - /d' -e '/^TAP version/d' | tee "$log"
     status=${PIPESTATUS[0]}
     skips=$(grep -c '^ok .*# SKIP' "$log")
     good=$(($(grep -c '^ok ' "$log") - skips))

@@ -28,7 +28,7 @@ static const struct command {
     int (*run)(const struct settings *settings);
 } commands[] = {
     {"run", "sn", command_run},
-    {"new-id", "s", command_new_id},
+    {"new-id", "", command_new_id},
     {"health", "st", command_health},
     {"status", "stj", command_status},
 };

@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 enum { CHANNELS = 4 };
-enum milestone { STARTED, READY, DONE };
+enum milestone { STARTED, PREPARED, READY, DONE };
 
 /* In memory that host and GPU both reach. A rank has one image, with one level in every channel. */
 struct state {
@@ -80,6 +80,11 @@ static syncbn_status forward(const struct rank *self, cudaStream_t stream)
 static struct state *warm_up(const struct rank *self)
 {
     struct state *state = enter(self, self->rank == 0);
+    /* Loading the kernels must not eat into a short timeout. */
+    if (self->rank == 0)
+        EXPECT_OK(syncbn_prepare_cuda(self->group));
+    job_reach(self->job, PREPARED);
+    job_await(self->job, PREPARED, 2);
     EXPECT_OK(forward(self, NULL));
     EXPECT_OK(syncbn_check(self->group));
     return state;

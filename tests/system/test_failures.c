@@ -30,9 +30,6 @@ static void finish_together(const struct rank *self, int ranks)
 JOB_TEST(a_skipped_layer_is_named_on_every_rank, 4)
 {
     EXPECT_OK(simple_reduce(self->group, "bn1"));
-    /* Together, since a rank that is very late is left out of the sentence. */
-    job_reach(self->job, READY);
-    job_await(self->job, READY, 4);
     EXPECT_ERROR(simple_reduce(self->group, self->rank == 2 ? "bn3" : "bn2"), SYNCBN_ERR_MISMATCH,
                  "exchange 2", "asked for forward of layer \"bn2\"",
                  "rank 2 asked for forward of layer \"bn3\"");
