@@ -9,6 +9,7 @@
 #include <poll.h>
 #include <sched.h>
 #include <sys/eventfd.h>
+#include <sys/param.h>
 #include <sys/socket.h>
 
 #define POLL_FOR_HOSTS (1 * SBN_MILLISECOND)
@@ -24,11 +25,6 @@ struct loop {
     uint64_t stall_logged; /* the exchange that the log has named */
     bool announced_sleep;
 };
-
-static uint64_t shorter(uint64_t a, uint64_t b)
-{
-    return a < b ? a : b;
-}
 
 static void wake_up(struct loop *loop, uint64_t now)
 {
@@ -68,7 +64,7 @@ static bool sleep_for(struct loop *loop, uint64_t longest)
 {
     struct pollfd sources[] = {{.fd = WORKER_DOORBELL, .events = POLLIN},
                                {.fd = WORKER_LINK, .events = POLLIN}};
-    struct timespec span = sbn_timespec(shorter(longest, SBN_LONGEST_TIMEOUT));
+    struct timespec span = sbn_timespec(MIN(longest, SBN_LONGEST_TIMEOUT));
     if (ppoll(sources, 2, &span, NULL) <= 0)
         return true;
     if (sources[0].revents) {
@@ -94,10 +90,10 @@ static bool rest(struct loop *loop, const struct judgement *judgement, uint64_t 
         loop->announced_sleep = true;
         return true;
     }
-    uint64_t until = shorter(judgement->judge_again_at, report_wait(loop, judgement, now));
-    uint64_t longest = sbn_time_left(until, now);
+    uint64_t report_again_at = report_wait(loop, judgement, now);
+    uint64_t longest = sbn_time_left(MIN(judgement->judge_again_at, report_again_at), now);
     if (only_nap)
-        longest = shorter(longest, shorter(silence / NAPS_PER_SILENCE, LONGEST_NAP));
+        longest = MIN(longest, MIN(silence / NAPS_PER_SILENCE, LONGEST_NAP));
     return sleep_for(loop, longest);
 }
 

@@ -4,6 +4,7 @@
 #include "proto/merge.h"
 
 #include <inttypes.h>
+#include <sys/param.h>
 
 /* A disagreement is reported once all have posted, so that it names every side, or after this. */
 #define DISAGREEMENT_PATIENCE (100 * SBN_MILLISECOND)
@@ -204,11 +205,6 @@ void round_describe_wait(const struct round *round, const struct sbn_header *req
     }
 }
 
-static uint64_t earlier(uint64_t a, uint64_t b)
-{
-    return a < b ? a : b;
-}
-
 /* Returns the waiting rank whose timeout runs out first, or NULL if none waits. */
 static const struct attendance *survey(const struct round *round, struct judgement *judgement)
 {
@@ -221,7 +217,7 @@ static const struct attendance *survey(const struct round *round, struct judgeme
             judgement->request = &at->request;
         if (!is_waiting(at))
             continue;
-        judgement->waiting_since = earlier(judgement->waiting_since, at->posted_at);
+        judgement->waiting_since = MIN(judgement->waiting_since, at->posted_at);
         if (at->posted_at + at->timeout_ns < judgement->judge_again_at) {
             judgement->judge_again_at = at->posted_at + at->timeout_ns;
             most_pressed = at;
@@ -260,6 +256,6 @@ struct judgement round_judge(const struct round *round, uint64_t now, struct sbn
         return failed;
     }
     if (now < compare_at)
-        judgement.judge_again_at = earlier(judgement.judge_again_at, compare_at);
+        judgement.judge_again_at = MIN(judgement.judge_again_at, compare_at);
     return judgement;
 }

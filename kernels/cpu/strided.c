@@ -1,5 +1,7 @@
 #include "kernels/cpu/strided.h"
 
+#include <sys/param.h>
+
 /* Wide enough each way to use whole cache lines, whichever way a tensor lies. */
 enum { BLOCK_CHANNELS = 16, BLOCK_BYTES = 4096, MOST_POSITIONS = BLOCK_BYTES / BLOCK_CHANNELS / 2 };
 
@@ -12,17 +14,12 @@ struct block {
     double storage[SBN_ROLES][BLOCK_BYTES / sizeof(double)];
 };
 
-static int64_t smaller(int64_t a, int64_t b)
-{
-    return a < b ? a : b;
-}
-
 /* Divides only where the innermost axis starts again. */
 static void find_offsets(const struct sbn_tensors *whole, enum sbn_role role, int64_t first,
                          int64_t count, int64_t *offsets)
 {
     for (int64_t i = 0; i < count;) {
-        int64_t end = smaller(count, i + whole->sizes[0] - (first + i) % whole->sizes[0]);
+        int64_t end = MIN(count, i + whole->sizes[0] - (first + i) % whole->sizes[0]);
         for (int64_t offset = sbn_offset(whole, role, first + i); i < end; i++) {
             offsets[i] = offset;
             offset += whole->views[role].strides[0];
@@ -37,8 +34,8 @@ static bool advance(struct block *block)
     struct sbn_tensors *planes = &block->planes;
     block->first_channel += BLOCK_CHANNELS;
     if (block->first_channel >= whole->channels) {
-        int64_t count = smaller(whole->count - block->next_position,
-                                BLOCK_BYTES / BLOCK_CHANNELS / sbn_dtype_size(whole->dtype));
+        int64_t count = MIN(whole->count - block->next_position,
+                            BLOCK_BYTES / BLOCK_CHANNELS / sbn_dtype_size(whole->dtype));
         if (count == 0)
             return false;
         planes->count = planes->sizes[0] = count;
@@ -51,7 +48,7 @@ static bool advance(struct block *block)
         block->next_position += count;
         block->first_channel = 0;
     }
-    planes->channels = (int)smaller(whole->channels - block->first_channel, BLOCK_CHANNELS);
+    planes->channels = (int)MIN(whole->channels - block->first_channel, BLOCK_CHANNELS);
     return true;
 }
 

@@ -30,11 +30,6 @@ INLINE doubles widen_low(floats values);
 INLINE doubles widen_high(floats values);
 INLINE double add_lanes(doubles values);
 
-INLINE int64_t smaller(int64_t a, int64_t b)
-{
-    return a < b ? a : b;
-}
-
 INLINE words choose(words condition, words if_set, words otherwise)
 {
     return (if_set & condition) | (otherwise & ~condition);

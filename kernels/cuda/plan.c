@@ -1,6 +1,7 @@
 #include "kernels/cuda/plan.h"
 
 #include <stdlib.h>
+#include <sys/param.h>
 
 /* A tile of rows is one cache line wide. */
 enum { ROW_TILE_PACKS = 8, MOST_WAVES = 4 };
@@ -10,21 +11,16 @@ static int64_t divide_up(int64_t a, int64_t b)
     return (a + b - 1) / b;
 }
 
-static int64_t smaller(int64_t a, int64_t b)
-{
-    return a < b ? a : b;
-}
-
 /* The fewest splits with which the last wave of blocks is nearly full. */
 static int choose_splits(const struct sbn_tensors *tensors, int tiles, int64_t packs_per_thread,
                          int resident)
 {
-    int64_t most = smaller(divide_up(packs_per_thread, SBN_CUDA_PACKS_IN_FLIGHT),
-                           SBN_CUDA_MAX_PARTIAL_SUMS / tensors->channels);
+    int64_t most = MIN(divide_up(packs_per_thread, SBN_CUDA_PACKS_IN_FLIGHT),
+                       SBN_CUDA_MAX_PARTIAL_SUMS / tensors->channels);
     int best = 1;
     double best_fill = 0;
     for (int waves = 1; waves <= MOST_WAVES && best_fill < 0.85; waves++) {
-        int splits = (int)smaller(waves * resident / tiles, most);
+        int splits = (int)MIN(waves * resident / tiles, most);
         double fill = (double)tiles * splits / (waves * resident);
         if (fill > best_fill) {
             best = splits;
@@ -41,7 +37,7 @@ static struct sbn_cuda_plan plan_rows(const struct sbn_tensors *tensors, int lan
     struct sbn_cuda_plan plan = {.fold = sbn_rows_to_fold(tensors, lanes, SBN_CUDA_THREADS)};
     plan.lines = divide_up(tensors->count, plan.fold);
     plan.line_packs = divide_up((int64_t)plan.fold * tensors->channels, lanes);
-    plan.team = (int)(plan.fold > 1 ? plan.line_packs : smaller(plan.line_packs, ROW_TILE_PACKS));
+    plan.team = (int)(plan.fold > 1 ? plan.line_packs : MIN(plan.line_packs, ROW_TILE_PACKS));
     plan.tiles = (int)divide_up(plan.line_packs, plan.team);
     plan.tile_columns = plan.team * lanes;
     plan.tile_channels = plan.tile_columns / plan.fold;

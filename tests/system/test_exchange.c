@@ -105,6 +105,30 @@ JOB_TEST(a_post_copies_its_input_and_does_not_wait, 2)
     EXPECT(total == 21);
 }
 
+JOB_TEST(plain_exchanges_meet_whole_layers_on_other_ranks, 2)
+{
+    /* Rank 0 holds 1, 2 and 3 with a gradient of 1, 0 and 0, and rank 1 holds 10. */
+    if (self->rank == 1) {
+        double dot = NAN, sum = NAN;
+        EXPECT(reduce_one(self, 1, 10, 100, NULL).variance == 12.5);
+        EXPECT_OK(syncbn_sum(self->group, "one", &(syncbn_sums){1, 1, &(double){0}, NULL},
+                             &(syncbn_totals){0, &sum, &dot}));
+        EXPECT(sum == 1 && dot == -3);
+        return;
+    }
+    double x[] = {1, 2, 3}, y[3], gradient[] = {1, 0, 0}, saved[2];
+    syncbn_layer layer = syncbn_layer_init("one", 1);
+    syncbn_batch batch = {.dtype = SYNCBN_FLOAT64, .dims = 2, .sizes = {3, 1}};
+    EXPECT_OK(syncbn_forward(self->group, &layer, &batch,
+                             &(syncbn_forward_args){.x.data = x, .y.data = y, .saved = saved}));
+    EXPECT_OK(syncbn_backward(
+        self->group, &layer, &batch,
+        &(syncbn_backward_args){
+            .x.data = x, .grad_y.data = gradient, .saved = saved, .grad_x.data = gradient}));
+    EXPECT_NEAR(y[0], -0.8485, 5e-5);
+    EXPECT_NEAR(gradient[0], 0.1612, 5e-5);
+}
+
 static void sum_of_steps(const struct rank *self, int step)
 {
     double value = step + self->rank, total = 0;
@@ -310,6 +334,7 @@ int main(void)
         DAEMON_TEST(an_empty_rank_needs_no_arrays),
         DAEMON_TEST(sums_add_up_in_place_and_absent_arrays_are_zeros),
         DAEMON_TEST(a_post_copies_its_input_and_does_not_wait),
+        DAEMON_TEST(plain_exchanges_meet_whole_layers_on_other_ranks),
         DAEMON_TEST(no_wake_up_is_lost_around_the_moment_of_falling_asleep),
         DAEMON_TEST(a_node_takes_256_ranks),
         DAEMON_TEST(an_id_can_be_joined_again_at_once),
