@@ -91,7 +91,7 @@ test: ## Install what is missing, and run the tests, also under ASan and UBSan
 	@CUDA_ARCHS='$(CUDA_ARCHS)' tests/run.sh $(CMOCKA_TESTS) 'tests/products.sh $(BUILD) $(if $(NVCC),cuda)' \
 	    $(CMOCKA_TESTS:$(BUILD)/%=$(SANITIZED)/%)
 
-test-long: ## Test tensors of more than 2^31 elements (needs 13 GB of memory)
+test-long: ## Test tensors of more than 2^31 elements (13 GB of memory, 25 minutes)
 	@packaging/packages.sh install build test
 	@$(MAKE) $(PARALLEL) all $(BUILD)/tests/long-cpu $(BUILD)/tests/long-sim
 	@TEST_SECONDS=3600 tests/run.sh $(BUILD)/tests/long-cpu $(BUILD)/tests/long-sim

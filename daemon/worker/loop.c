@@ -14,7 +14,7 @@
 
 #define POLL_FOR_HOSTS (1 * SBN_MILLISECOND)
 #define POLL_FOR_GPUS (10 * SBN_MILLISECOND)
-#define LONGEST_NAP (10 * SBN_MILLISECOND)
+#define LONGEST_NAP (25 * SBN_MILLISECOND)
 
 /* A nap is this fraction of the silence before it, so it adds under 1% to that. */
 enum { NAPS_PER_SILENCE = 128 };

@@ -10,7 +10,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { SETTLING_SECONDS = 2, IDLE_SECONDS = 5, KILLS = 21 };
+enum { SETTLING_SECONDS = 4, IDLE_SECONDS = 5, KILLS = 21 };
 enum milestone { READY, RELEASED };
 
 static double cpu_seconds(pid_t pid)
