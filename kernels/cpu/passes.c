@@ -36,9 +36,8 @@ void sbn_cpu_moments(const struct sbn_cpu_kernels *kernels, const struct sbn_lay
                      double *sum, double *sumsq, double *shift)
 {
     struct sbn_probes probes = sbn_choose_probes(&layer->tensors);
-    const int width = sbn_tile_channels(layer->tensors.dtype);
-    for (int first = 0; first < layer->tensors.channels; first += width) {
-        struct sbn_tensors tile = sbn_slice(&layer->tensors, first, width);
+    for (int first = 0; first < layer->tensors.channels; first += SBN_TILE_CHANNELS) {
+        struct sbn_tensors tile = sbn_slice(&layer->tensors, first, SBN_TILE_CHANNELS);
         tile.views[SBN_ADDEND].data = NULL;
         for (int c = 0; c < tile.channels; c++)
             shift[first + c] = sbn_shift(&tile, &probes, c);
@@ -49,10 +48,9 @@ void sbn_cpu_moments(const struct sbn_cpu_kernels *kernels, const struct sbn_lay
 void sbn_cpu_backward_sums(const struct sbn_cpu_kernels *kernels, const struct sbn_layer *layer,
                            double *sum, double *dot)
 {
-    const int width = sbn_tile_channels(layer->tensors.dtype);
-    for (int first = 0; first < layer->tensors.channels; first += width) {
-        struct sbn_tensors tile = sbn_slice(&layer->tensors, first, width);
-        double mean[SBN_MOST_TILE_CHANNELS], unshared[2][SBN_MOST_TILE_CHANNELS];
+    for (int first = 0; first < layer->tensors.channels; first += SBN_TILE_CHANNELS) {
+        struct sbn_tensors tile = sbn_slice(&layer->tensors, first, SBN_TILE_CHANNELS);
+        double mean[SBN_TILE_CHANNELS], unshared[2][SBN_TILE_CHANNELS];
         double *tile_sum = sum ? sum + first : unshared[0];
         double *tile_dot = dot ? dot + first : unshared[1];
         for (int c = 0; c < tile.channels; c++)
@@ -70,10 +68,9 @@ void sbn_cpu_transform(const struct sbn_cpu_kernels *kernels, const struct sbn_l
     if (!sbn_needs_transform(layer))
         return;
     double per_value = total_count ? 1 / (double)total_count : 0;
-    const int width = sbn_tile_channels(layer->tensors.dtype);
-    for (int first = 0; first < layer->tensors.channels; first += width) {
-        struct sbn_tensors tile = sbn_slice(&layer->tensors, first, width);
-        struct sbn_affine affine[SBN_MOST_TILE_CHANNELS];
+    for (int first = 0; first < layer->tensors.channels; first += SBN_TILE_CHANNELS) {
+        struct sbn_tensors tile = sbn_slice(&layer->tensors, first, SBN_TILE_CHANNELS);
+        struct sbn_affine affine[SBN_TILE_CHANNELS];
         for (int c = 0; c < tile.channels; c++) {
             struct sbn_sums means = {0, 0};
             if (total_count)

@@ -3,6 +3,10 @@
 /* With fewer images, setting up the columns costs more than it saves. */
 enum { LONGEST_PLANE = 127, FEWEST_IMAGES = 16 };
 
+/* Of each image at a time. More would push the tables out of the L1 cache. */
+enum { PIECE_BYTES = 4096 };
+_Static_assert(PIECE_BYTES / 2 <= SBN_TILE_CHANNELS, "a piece's columns fit a tile");
+
 bool sbn_has_short_planes(const struct sbn_tensors *tensors)
 {
     if (tensors->arrangement != SBN_PLANES || tensors->sizes[0] > LONGEST_PLANE ||
@@ -18,7 +22,7 @@ static int channels_at_once(const struct sbn_tensors *tensors)
 {
     /* A power of two keeps each piece on the cache lines' boundaries. */
     int channels = 1;
-    while (2 * tensors->sizes[0] * channels <= sbn_tile_channels(tensors->dtype))
+    while (2 * tensors->sizes[0] * channels * sbn_dtype_size(tensors->dtype) <= PIECE_BYTES)
         channels *= 2;
     return channels;
 }
@@ -42,8 +46,7 @@ void sbn_reduce_short_planes(const struct sbn_cpu_kernels *kernels,
                              double *dot)
 {
     const int length = (int)tensors->sizes[0];
-    double centers[SBN_MOST_TILE_CHANNELS], sums[SBN_MOST_TILE_CHANNELS],
-        dots[SBN_MOST_TILE_CHANNELS];
+    double centers[SBN_TILE_CHANNELS], sums[SBN_TILE_CHANNELS], dots[SBN_TILE_CHANNELS];
     for (int first = 0; first < tensors->channels; first += channels_at_once(tensors)) {
         struct sbn_tensors rows = rows_from(tensors, first);
         memset(sums, 0, rows.channels * sizeof *sums);
@@ -69,7 +72,7 @@ void sbn_transform_short_planes(const struct sbn_cpu_kernels *kernels,
                                 bool relu)
 {
     const int length = (int)tensors->sizes[0];
-    struct sbn_affine columns[SBN_MOST_TILE_CHANNELS];
+    struct sbn_affine columns[SBN_TILE_CHANNELS];
     for (int first = 0; first < tensors->channels; first += channels_at_once(tensors)) {
         struct sbn_tensors rows = rows_from(tensors, first);
         for (int start = 0, channel = first; start < rows.channels; start += length, channel++)

@@ -3,14 +3,9 @@
 
 #include "kernels/layer.h"
 
-/* A kernel takes one tile of channels at a time: a page of each row. That is long enough to stream
- * from memory, and short enough for the kernel's tables to fit the stack and the cache. */
-enum { SBN_TILE_BYTES = 4096, SBN_MOST_TILE_CHANNELS = SBN_TILE_BYTES / 2 };
-
-static inline int sbn_tile_channels(enum sbn_dtype dtype)
-{
-    return SBN_TILE_BYTES / sbn_dtype_size(dtype);
-}
+/* A kernel takes one tile of channels at a time, so that its tables fit the stack. The rows of
+ * common layers fit one tile, and so stream from memory without gaps. */
+enum { SBN_TILE_CHANNELS = 2048 };
 
 /* Up to `most` channels, from `first`. */
 static inline struct sbn_tensors sbn_slice(const struct sbn_tensors *tensors, int first, int most)

@@ -102,8 +102,8 @@ struct folding {
 
 INLINE struct folding fold_rows(const struct sbn_tensors *tensors)
 {
-    /* Several vectors long where that fits the smallest tile, and otherwise at least whole ones. */
-    enum { LONGEST = SBN_TILE_BYTES / sizeof(double) };
+    /* Several vectors long where the tables stay small, and otherwise at least whole ones. */
+    enum { LONGEST = 512 };
     int fold = sbn_rows_to_fold(tensors, 8 * FLOAT_LANES, LONGEST);
     if (fold == 1)
         fold = sbn_rows_to_fold(tensors, FLOAT_LANES, LONGEST);

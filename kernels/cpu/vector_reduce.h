@@ -94,7 +94,7 @@ INLINE void reduce_planes(enum sbn_dtype dtype, enum reduction kind,
 }
 
 struct column_sums {
-    double center[SBN_MOST_TILE_CHANNELS], sum[SBN_MOST_TILE_CHANNELS], dot[SBN_MOST_TILE_CHANNELS];
+    double center[SBN_TILE_CHANNELS], sum[SBN_TILE_CHANNELS], dot[SBN_TILE_CHANNELS];
 } __attribute__((aligned(64)));
 
 INLINE struct wide load_wide(enum sbn_dtype dtype, const double *from)

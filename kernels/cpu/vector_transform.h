@@ -127,7 +127,7 @@ INLINE void transform_rows(struct recipe recipe, const struct sbn_tensors *tenso
     const int lanes = value_lanes(dtype);
     const struct folding folding = fold_rows(tensors);
     const struct lookahead ahead = look_ahead(tensors, dtype, folding);
-    struct coefficients table[SBN_MOST_TILE_CHANNELS / FLOAT_LANES];
+    struct coefficients table[SBN_TILE_CHANNELS / DOUBLE_LANES];
     fill_table(dtype, affine, tensors->channels, folding.columns, table);
     for (int64_t row = 0; row * folding.fold < tensors->count; row++) {
         struct line line = line_at(tensors, dtype, 0, 0, row * folding.fold);
