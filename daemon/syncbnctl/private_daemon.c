@@ -57,7 +57,7 @@ bool private_daemon_start(struct private_daemon *daemon)
 
 void private_daemon_stop(struct private_daemon *daemon)
 {
-    close(daemon->lifeline);
     kill(daemon->pid, SIGCONT);
+    close(daemon->lifeline);
     waitpid(daemon->pid, NULL, 0);
 }

@@ -46,8 +46,9 @@ int daemon_start(void **state)
 int daemon_stop(int signal)
 {
     EXPECT(test_daemon.pid > 0);
-    kill(test_daemon.pid, signal);
+    /* In this order: a later SIGCONT could cancel the stop that the leak check waits for. */
     kill(test_daemon.pid, SIGCONT);
+    kill(test_daemon.pid, signal);
     int status = wait_for_child(test_daemon.pid);
     test_daemon.pid = 0;
     return status;
