@@ -37,7 +37,7 @@ objects = $(patsubst %,$(BUILD)/obj/%.o,$(basename $1))
 define link
 	@mkdir -p $(@D)
 	@echo "  LD    $@"
-	$(Q)$(LINK) -o $@ $(filter %.o,$^) $(filter %.so,$^) $1 -lm
+	$(Q)$(LINK) -o $@ $(filter %.o,$^) $(filter %.so,$^) $1 -lm -ldl
 endef
 # For programs one folder below $(BUILD), or below the prefix once installed.
 USE_LIBRARY := -Wl,-rpath,'$$ORIGIN/../lib'

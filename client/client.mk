@@ -31,7 +31,7 @@ $(STATIC): $(CLIENT)
 	$(Q)rm -f $@ && $(AR) rcs $@ $(BUILD)/obj/syncbn-client.o
 
 write_pc = sed -e 's|@PREFIX@|$1|; s|@LIBDIR@|$2|; s|@INCLUDEDIR@|$3|; s|@VERSION@|$(VERSION)|' \
-               -e 's|@LIBS@|$(CUDA_LIBS) -lm -pthread|' client/syncbn-client.pc.in
+               -e 's|@LIBS@|$(CUDA_LIBS) -lm -ldl -pthread|' client/syncbn-client.pc.in
 $(BUILD)/lib/pkgconfig/syncbn-client.pc: client/syncbn-client.pc.in $(SETTINGS)
 	@mkdir -p $(@D)
 	@$(call write_pc,$(abspath $(BUILD)),$(abspath $(BUILD)/lib),$(abspath client/include)) > $@

@@ -2,6 +2,7 @@
 #include "client/group.h"
 
 #include "client/gpu.h"
+#include "client/session.h"
 #include "proto/atomic.h"
 #include "proto/handshake.h"
 #include "proto/text.h"
@@ -30,13 +31,14 @@ void sbn_group_abandon(syncbn_group *group, const struct sbn_error *why)
         sched_yield();
 }
 
-static void describe_timeout(const syncbn_group *group, struct sbn_error *error)
+static void describe_timeout(syncbn_group *group, struct sbn_error *error)
 {
-    sbn_error_set(
-        error, SBN_ERR_TIMEOUT,
-        "the daemon at %s neither answered an exchange nor named a cause within %g s; see "
-        "whether syncbnd-worker is stopped",
-        SBN_PRINTABLE(group->daemon.address.sun_path), sbn_seconds(group->timeout_ns));
+    sbn_error_set(error, SBN_ERR_TIMEOUT,
+                  "the daemon at %s neither answered an exchange nor named a cause within %g s; "
+                  "see whether syncbnd is stopped",
+                  SBN_PRINTABLE(group->daemon.address.sun_path),
+                  sbn_seconds(group->join.timeout_ns));
+    sbn_session_explain_timeout(group, error);
 }
 
 sbn_status sbn_group_failure(syncbn_group *group)
@@ -45,13 +47,11 @@ sbn_status sbn_group_failure(syncbn_group *group)
     if (!group->failure.status) {
         if (!sbn_is_broken(segment))
             return SBN_OK;
-        /* The worker's verdict may only be an echo of this rank's own news, so that comes first. */
+        /* The daemon's verdict may only be an echo of the GPU's own news, so that comes first. */
         if (sbn_load(&segment->rank.gpu_timed_out))
             describe_timeout(group, &group->failure);
-        else if (sbn_load(&segment->rank.abandoned))
-            sbn_error_import(&group->failure, &segment->abandonment);
         else
-            sbn_error_import(&group->failure, &segment->failure);
+            sbn_error_import(&group->failure, &segment->abandonment);
     }
     *sbn_thread_error() = group->failure;
     return group->failure.status;

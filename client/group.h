@@ -13,17 +13,23 @@
 #define SBN_GRACE (1 * SBN_SECOND)
 
 struct syncbn_group {
-    int rank, size;
-    uint64_t timeout_ns;
+    struct sbn_join join; /* what it tells each daemon that it meets */
 
     /* Owned by the group. In a forked child the descriptors are closed and the mapping is absent.
-     */
+     * They keep their numbers when the daemon is replaced. */
     struct sbn_endpoint daemon;
     struct sbn_segment *segment;
     int segment_file;
     int doorbell;
-    pthread_t watcher;   /* sleeps on the socket, and ends this rank's waits if the daemon goes */
     struct sbn_gpu *gpu; /* NULL until the first CUDA call */
+
+    /* See client/session.h. */
+    struct {
+        pthread_t watcher;
+        bool leaving, dismissed; /* writer: the thread that leaves */
+        pthread_mutex_t notice_lock;
+        struct sbn_error notice; /* what holds the group up, if anything is known to */
+    } session;
 
     struct {
         enum sbn_operation operation; /* 0 unless an exchange is posted and not yet waited for */
@@ -32,13 +38,15 @@ struct syncbn_group {
         uint64_t deadline;
     } pending;
 
-    bool leaving;             /* tells the watcher that a hang-up is no failure */
     bool abandoned;           /* set once, by any thread */
     struct sbn_error failure; /* the first that a call returned */
 
     bool inherited;
     syncbn_group *next; /* among this process's groups */
 };
+
+/* Joins, with arguments that are not yet checked. */
+sbn_status sbn_group_join(syncbn_group **result, const struct sbn_join *join, const char *socket);
 
 /* Whether calls may use the group at all. */
 sbn_status sbn_group_usable(const syncbn_group *group);

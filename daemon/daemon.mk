@@ -3,14 +3,21 @@ CONTROL := $(BUILD)/bin/syncbnctl
 WORKER := $(BUILD)/libexec/syncbn/syncbnd-worker
 PROGRAMS := $(CONTROL) $(DAEMON) $(WORKER)
 
-DAEMON_COMMON := $(call objects,$(wildcard daemon/common/*.c)) $(PROTO)
-$(BUILD)/obj/daemon/%.o: FILE_FLAGS = $(shell pkg-config --cflags libuv jansson libsodium)
+daemon_objects = $(call objects,$(wildcard $(patsubst %,daemon/%/*.c,$1)))
+DAEMON_COMMON := $(call daemon_objects,common) $(PROTO)
+DAEMON_INCLUDES = $(shell pkg-config --cflags libuv jansson libsodium inih libseccomp ucx)
+$(BUILD)/obj/daemon/%.o: FILE_FLAGS = $(DAEMON_INCLUDES)
 
-$(DAEMON): $(call objects,$(wildcard daemon/syncbnd/*.c)) $(DAEMON_COMMON)
-	$(call link,$(call libraries,libuv jansson))
+$(DAEMON): $(call daemon_objects,syncbnd coordinator peers) $(DAEMON_COMMON)
+	$(call link,$(call libraries,libuv jansson libsodium inih))
 
-$(WORKER): $(call objects,$(wildcard daemon/worker/*.c)) $(DAEMON_COMMON)
-	$(call link,$(call libraries,libsodium))
+# UCX stays out of the daemon: it hooks signals, and has an INI parser by inih's names.
+# Libraries that the worker loads must find the gate's socket calls.
+GATE_EXPORTS := $(foreach name,accept accept4 connect listen getifaddrs,-Wl,--export-dynamic-symbol=$(name))
+UCX_FOLDER = $(filter-out /usr/lib/% /usr/lib64,$(shell pkg-config --variable=libdir ucx))
+WORKER_LIBS = $(GATE_EXPORTS) $(call libraries,libseccomp ucx) $(UCX_FOLDER:%=-Wl,-rpath,%)
+$(WORKER): $(call daemon_objects,worker) $(filter-out %/key_file.o,$(DAEMON_COMMON))
+	$(call link,$(WORKER_LIBS))
 
-$(CONTROL): $(SHARED) $(call objects,$(wildcard daemon/syncbnctl/*.c)) $(DAEMON_COMMON)
-	$(call link,$(USE_LIBRARY) $(call libraries,jansson))
+$(CONTROL): $(SHARED) $(call daemon_objects,syncbnctl) $(DAEMON_COMMON)
+	$(call link,$(USE_LIBRARY) $(call libraries,jansson libsodium))

@@ -14,10 +14,16 @@ build module libuv libuv1-dev
 build module jansson libjansson-dev
 build module libsodium libsodium-dev
 build header utlist.h uthash-dev
+build module inih libinih-dev
+build module libseccomp libseccomp-dev
+build module ucx libucx-dev
 demo module zlib zlib1g-dev
 demo file ${FASHION_MNIST:-/usr/share/datasets/fashion-mnist}/train-images-idx3-ubyte.gz dataset-fashion-mnist
 test command ${CXX:-g++} g++
 test module cmocka libcmocka-dev
+test command ip iproute2
+bench command mpirun openmpi-bin
+bench module ompi-c libopenmpi-dev
 lint command clang-format clang-format
 lint command clang-tidy clang-tidy
 lint command shellcheck shellcheck

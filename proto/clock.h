@@ -28,6 +28,13 @@ static inline struct timespec sbn_timespec(uint64_t nanoseconds)
     return (struct timespec){(time_t)(nanoseconds / SBN_SECOND), (long)(nanoseconds % SBN_SECOND)};
 }
 
+/* A signal may cut it short. */
+static inline void sbn_sleep(uint64_t nanoseconds)
+{
+    struct timespec span = sbn_timespec(nanoseconds);
+    nanosleep(&span, NULL);
+}
+
 static inline double sbn_seconds(uint64_t nanoseconds)
 {
     return (double)nanoseconds / (double)SBN_SECOND;

@@ -7,9 +7,13 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/socket.h>
 #include <sys/time.h>
 #include <unistd.h>
+
+#define RESTART_PATIENCE (2 * SBN_SECOND)
+#define RESTART_POLL (10 * SBN_MILLISECOND)
 
 const char *sbn_socket_path(const char *chosen)
 {
@@ -81,9 +85,17 @@ sbn_status sbn_endpoint_connect(struct sbn_endpoint *endpoint, const char *path,
     if (endpoint->socket < 0)
         return sbn_fail(error, SBN_ERR_SYSTEM, "cannot open a socket to reach %s: %m",
                         SBN_PRINTABLE(path));
-    if (TEMP_FAILURE_RETRY(connect_until(endpoint, deadline)) == 0)
-        return SBN_OK;
-    int cause = errno;
+    uint64_t give_up_at = MIN(deadline, sbn_now() + RESTART_PATIENCE);
+    int cause = 0;
+    for (;;) {
+        if (TEMP_FAILURE_RETRY(connect_until(endpoint, deadline)) == 0)
+            return SBN_OK;
+        /* The successor removes the dead socket just before it makes its own. */
+        cause = cause == ECONNREFUSED && errno == ENOENT ? cause : errno;
+        if (cause != ECONNREFUSED || sbn_now() + RESTART_POLL >= give_up_at)
+            break;
+        sbn_sleep(RESTART_POLL);
+    }
     sbn_endpoint_close(endpoint);
     return explain_connect(endpoint, cause, error);
 }
@@ -101,8 +113,8 @@ sbn_status sbn_endpoint_send(const struct sbn_endpoint *endpoint, enum sbn_messa
 }
 
 /* A failure of the group reads the same on every rank. One of the connection names the socket. */
-static sbn_status relay(const struct sbn_endpoint *endpoint, const struct sbn_error *cause,
-                        struct sbn_error *error)
+sbn_status sbn_endpoint_relay(const struct sbn_endpoint *endpoint, const struct sbn_error *cause,
+                              struct sbn_error *error)
 {
     sbn_status status = sbn_error_import(error, cause);
     if (status == SBN_ERR_VERSION || status == SBN_ERR_PROTOCOL || status == SBN_ERR_DAEMON ||
@@ -111,30 +123,45 @@ static sbn_status relay(const struct sbn_endpoint *endpoint, const struct sbn_er
     return status;
 }
 
-sbn_status sbn_endpoint_await(const struct sbn_endpoint *endpoint, enum sbn_message_type expected,
-                              uint64_t deadline, struct sbn_message *message,
-                              struct sbn_error *error)
+enum sbn_receipt sbn_endpoint_next(const struct sbn_endpoint *endpoint, uint64_t deadline,
+                                   struct sbn_message *message, struct sbn_error *error)
 {
     enum sbn_receipt receipt;
     while ((receipt = sbn_message_receive(endpoint->socket, message, error)) == SBN_NOTHING_YET) {
         uint64_t left = sbn_time_left(deadline, sbn_now());
         if (left == 0)
-            return fail_unanswered(endpoint, error);
+            break;
         struct timespec span = sbn_timespec(left);
         struct pollfd readable = {.fd = endpoint->socket, .events = POLLIN};
         ppoll(&readable, 1, deadline == SBN_NEVER ? NULL : &span, NULL);
     }
-    if (receipt == SBN_HUNG_UP)
-        return fail_at(endpoint, SBN_ERR_DAEMON, "has gone; start syncbnd again, then the job",
-                       error);
-    if (receipt == SBN_UNREADABLE)
-        return relay(endpoint, error, error);
+    if (receipt == SBN_NOTHING_YET)
+        fail_unanswered(endpoint, error);
+    else if (receipt == SBN_HUNG_UP)
+        fail_at(endpoint, SBN_ERR_DAEMON, "has gone; start syncbnd again", error);
+    else if (receipt == SBN_UNREADABLE)
+        sbn_endpoint_relay(endpoint, error, error);
+    return receipt;
+}
+
+sbn_status sbn_endpoint_expect(const struct sbn_endpoint *endpoint, enum sbn_message_type expected,
+                               struct sbn_message *message, struct sbn_error *error)
+{
     if (message->type == SBN_MESSAGE_FAILURE)
-        return relay(endpoint, &message->body.failure, error);
+        return sbn_endpoint_relay(endpoint, &message->body.failure, error);
     if (message->type == expected)
         return SBN_OK;
     sbn_message_close_descriptors(message);
     return fail_at(endpoint, SBN_ERR_PROTOCOL, "sent a message out of turn", error);
+}
+
+sbn_status sbn_endpoint_await(const struct sbn_endpoint *endpoint, enum sbn_message_type expected,
+                              uint64_t deadline, struct sbn_message *message,
+                              struct sbn_error *error)
+{
+    if (sbn_endpoint_next(endpoint, deadline, message, error) != SBN_RECEIVED)
+        return error->status;
+    return sbn_endpoint_expect(endpoint, expected, message, error);
 }
 
 void sbn_endpoint_close(struct sbn_endpoint *endpoint)

@@ -19,6 +19,8 @@ sbn_status sbn_socket_address(const char *path, struct sockaddr_un *address,
                               struct sbn_error *error);
 
 /* Every failure below names the socket. Deadlines are on the monotonic clock. */
+
+/* A socket that a dead daemon left is tried for a moment, since its successor may be starting. */
 sbn_status sbn_endpoint_connect(struct sbn_endpoint *endpoint, const char *path, uint64_t deadline,
                                 struct sbn_error *error);
 
@@ -26,7 +28,20 @@ sbn_status sbn_endpoint_send(const struct sbn_endpoint *endpoint, enum sbn_messa
                              const void *body, const int *descriptors, size_t descriptor_count,
                              struct sbn_error *error);
 
-/* Waits for a message of type `expected`. A failure message becomes this call's failure. */
+/* Waits for any message. SBN_NOTHING_YET means that the deadline has passed. Unless one is
+ * received, `error` says why not. */
+enum sbn_receipt sbn_endpoint_next(const struct sbn_endpoint *endpoint, uint64_t deadline,
+                                   struct sbn_message *message, struct sbn_error *error);
+
+/* Makes the daemon's sentence this side's failure. */
+sbn_status sbn_endpoint_relay(const struct sbn_endpoint *endpoint, const struct sbn_error *cause,
+                              struct sbn_error *error);
+
+/* Checks that a message has the type `expected`. A failure message becomes this call's failure. */
+sbn_status sbn_endpoint_expect(const struct sbn_endpoint *endpoint, enum sbn_message_type expected,
+                               struct sbn_message *message, struct sbn_error *error);
+
+/* Waits for the next message, and checks it likewise. */
 sbn_status sbn_endpoint_await(const struct sbn_endpoint *endpoint, enum sbn_message_type expected,
                               uint64_t deadline, struct sbn_message *message,
                               struct sbn_error *error);

@@ -18,7 +18,7 @@ static void ring_if_asleep(const struct sbn_segment *segment, int doorbell)
         eventfd_write(doorbell, 1);
 }
 
-static void wake_if_asleep(struct sbn_segment *segment)
+void sbn_wake_rank(struct sbn_segment *segment)
 {
     if (!sbn_load(&segment->rank.sleeps))
         return;
@@ -61,13 +61,12 @@ void sbn_abandon(struct sbn_segment *segment, const struct sbn_error *why, int d
     segment->abandonment = *why;
     sbn_announce(&segment->rank.abandoned, 1);
     ring_if_asleep(segment, doorbell);
-    wake_if_asleep(segment);
+    sbn_wake_rank(segment);
 }
 
 bool sbn_is_broken(const struct sbn_segment *segment)
 {
-    return sbn_load(&segment->worker.failed) || sbn_load(&segment->rank.abandoned) ||
-           sbn_load(&segment->rank.gpu_timed_out);
+    return sbn_load(&segment->rank.abandoned) || sbn_load(&segment->rank.gpu_timed_out);
 }
 
 static bool has_reply(const struct sbn_segment *segment, uint64_t sequence)
@@ -107,14 +106,7 @@ void sbn_publish_reply(struct sbn_segment *segment, uint64_t sequence)
 {
     /* The rank must see the reply before the number. */
     sbn_announce(&segment->worker.replied, sequence);
-    wake_if_asleep(segment);
-}
-
-void sbn_publish_failure(struct sbn_segment *segment, const struct sbn_error *failure)
-{
-    segment->failure = *failure;
-    sbn_announce(&segment->worker.failed, 1);
-    wake_if_asleep(segment);
+    sbn_wake_rank(segment);
 }
 
 void sbn_announce_worker_sleep(struct sbn_segment *segment, bool sleeps)

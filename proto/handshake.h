@@ -25,7 +25,7 @@ void sbn_reject(struct sbn_segment *segment, const struct sbn_error *why, int do
 /* Ends this rank's waits for good. Once, from any thread. */
 void sbn_abandon(struct sbn_segment *segment, const struct sbn_error *why, int doorbell);
 
-/* Whether the worker, the rank or its GPU has given the group up. */
+/* Whether the rank or its GPU has given the group up. */
 bool sbn_is_broken(const struct sbn_segment *segment);
 
 /* Returns true when the reply is there, and false when the group is broken or the deadline has
@@ -36,7 +36,9 @@ bool sbn_await_reply(struct sbn_segment *segment, uint64_t sequence, uint64_t de
 
 /* Publishes what is in the reply slot. */
 void sbn_publish_reply(struct sbn_segment *segment, uint64_t sequence);
-void sbn_publish_failure(struct sbn_segment *segment, const struct sbn_error *failure);
+
+/* Costs nothing unless the rank sleeps. */
+void sbn_wake_rank(struct sbn_segment *segment);
 
 /* After announcing sleep, the worker must look at the segment once more. */
 void sbn_announce_worker_sleep(struct sbn_segment *segment, bool sleeps);

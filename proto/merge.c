@@ -10,8 +10,8 @@
 #define WIDEST_VECTORS
 #endif
 
-/* Until the merge finishes, the variance's place holds the sum of squared deviations. */
-enum { DEVIATIONS = SBN_VARIANCE };
+/* The second array of unfinished moments. */
+enum { DEVIATIONS = 1 };
 
 bool sbn_header_is_valid(const struct sbn_header *header)
 {
@@ -51,8 +51,17 @@ static inline struct part center(double sum, double sumsq, double shift, double 
     return (struct part){shift + offset, deviations < 0 ? zero : deviations};
 }
 
-/* The update of Chan, Golub and LeVeque. The first part is copied, not merged with an empty total,
- * whose distance from it could overflow when squared. */
+/* The update of Chan, Golub and LeVeque. */
+static inline void absorb(double *mean, double *deviations, struct part part, double share,
+                          double weight)
+{
+    double distance = part.mean - *mean;
+    *mean += distance * share;
+    *deviations += part.deviations + distance * distance * weight;
+}
+
+/* The first part is copied, not merged with an empty total, whose distance from it could overflow
+ * when squared. */
 WIDEST_VECTORS static void add_moments(size_t channels, double *restrict mean,
                                        double *restrict deviations, double count_so_far,
                                        const double *sum, const double *sumsq, const double *shift,
@@ -69,20 +78,31 @@ WIDEST_VECTORS static void add_moments(size_t channels, double *restrict mean,
         }
         return;
     }
-    for (size_t c = 0; c < channels; c++) {
-        struct part part = center(sum[c], sumsq[c], shift[c], per_value);
-        double distance = part.mean - mean[c];
-        mean[c] += distance * share;
-        deviations[c] += part.deviations + distance * distance * weight;
-    }
+    for (size_t c = 0; c < channels; c++)
+        absorb(&mean[c], &deviations[c], center(sum[c], sumsq[c], shift[c], per_value), share,
+               weight);
 }
 
+WIDEST_VECTORS static void combine_moments(size_t channels, double *restrict mean,
+                                           double *restrict deviations, double count_so_far,
+                                           const double *part_mean, const double *part_deviations,
+                                           double count)
+{
+    double share = count / (count_so_far + count);
+    double weight = count_so_far * share;
+    for (size_t c = 0; c < channels; c++)
+        absorb(&mean[c], &deviations[c], (struct part){part_mean[c], part_deviations[c]}, share,
+               weight);
+}
+
+/* `invstd` comes in holding the deviations. */
 WIDEST_VECTORS static void finish_moments(size_t channels, const double *restrict mean,
                                           double *restrict invstd, double *restrict variance,
                                           double count, double eps)
 {
+    static_assert((int)DEVIATIONS == (int)SBN_INVSTD, "they share a place");
     for (size_t c = 0; c < channels; c++) {
-        variance[c] /= count;
+        variance[c] = invstd[c] / count;
         /* An infinite variance would give a plausible zero. This is NaN then, and otherwise 0. */
         double poison = variance[c] * 0 + mean[c] * 0;
         invstd[c] = 1 / sqrt(variance[c] + eps) + poison;
@@ -95,63 +115,71 @@ WIDEST_VECTORS static void add_array(size_t channels, double *restrict total, co
         total[c] += part[c];
 }
 
-void sbn_merge_begin(struct sbn_slot *total, const struct sbn_header *request)
+void sbn_merge_begin(struct sbn_header *total, const struct sbn_header *request)
 {
-    total->header.operation = request->operation;
-    total->header.channels = request->channels;
-    total->header.eps = request->eps;
-    total->header.arrays = 0;
-    total->header.layer_length = 0;
-    total->header.count = 0;
+    memcpy(total, request, sbn_header_size(request));
+    total->arrays = 0;
+    total->count = 0;
 }
 
-static void merge_moments(struct sbn_slot *total, const struct sbn_header *request,
-                          const double *payload)
+static void merge_moments(struct sbn_header *total, double *payload,
+                          const struct sbn_header *request, const double *sums)
 {
     static double no_shift[SBN_MAX_CHANNELS]; /* not const, which would put it in the binary */
     uint32_t channels = request->channels;
-    add_moments(
-        channels, sbn_array(total, channels, SBN_MEAN), sbn_array(total, channels, DEVIATIONS),
-        (double)total->header.count, payload + sbn_array_offset(channels, SBN_SUM),
-        payload + sbn_array_offset(channels, SBN_SUMSQ),
-        request->arrays > SBN_SHIFT ? payload + sbn_array_offset(channels, SBN_SHIFT) : no_shift,
-        (double)request->count);
+    add_moments(channels, payload, payload + sbn_array_offset(channels, DEVIATIONS),
+                (double)total->count, sums, sums + sbn_array_offset(channels, SBN_SUMSQ),
+                request->arrays > SBN_SHIFT ? sums + sbn_array_offset(channels, SBN_SHIFT)
+                                            : no_shift,
+                (double)request->count);
+    total->arrays = 2;
 }
 
-static void merge_sums(struct sbn_slot *total, const struct sbn_header *request,
-                       const double *payload)
+static void merge_arrays(struct sbn_header *total, double *payload, const struct sbn_header *part,
+                         const double *part_payload)
 {
-    uint32_t channels = request->channels;
-    for (uint32_t array = 0; array < request->arrays; array++) {
-        const double *part = payload + sbn_array_offset(channels, array);
-        if (array < total->header.arrays)
-            add_array(channels, sbn_array(total, channels, array), part);
+    for (uint32_t array = 0; array < part->arrays; array++) {
+        size_t at = sbn_array_offset(part->channels, array);
+        if (array < total->arrays)
+            add_array(part->channels, payload + at, part_payload + at);
         else
-            memcpy(sbn_array(total, channels, array), part, channels * sizeof *part);
+            memcpy(payload + at, part_payload + at, part->channels * sizeof *payload);
     }
-    if (total->header.arrays < request->arrays)
-        total->header.arrays = request->arrays;
+    if (total->arrays < part->arrays)
+        total->arrays = part->arrays;
 }
 
-void sbn_merge_add(struct sbn_slot *total, const struct sbn_header *request, const double *payload)
+void sbn_merge_add(struct sbn_header *total, double *payload, const struct sbn_header *request,
+                   const double *request_payload)
 {
     if (request->operation == SBN_OP_SUMS)
-        merge_sums(total, request, payload);
+        merge_arrays(total, payload, request, request_payload);
     else if (request->count > 0)
-        merge_moments(total, request, payload);
-    total->header.count += request->count;
+        merge_moments(total, payload, request, request_payload);
+    total->count += request->count;
 }
 
-void sbn_merge_finish(struct sbn_slot *total)
+void sbn_merge_combine(struct sbn_header *total, double *payload, const struct sbn_header *part,
+                       const double *part_payload)
 {
-    struct sbn_header *header = &total->header;
-    if (header->operation != SBN_OP_MOMENTS)
+    size_t second = sbn_array_offset(part->channels, DEVIATIONS);
+    if (part->operation == SBN_OP_SUMS || (part->count > 0 && total->count == 0))
+        merge_arrays(total, payload, part, part_payload);
+    else if (part->count > 0)
+        combine_moments(part->channels, payload, payload + second, (double)total->count,
+                        part_payload, part_payload + second, (double)part->count);
+    total->count += part->count;
+}
+
+void sbn_merge_finish(struct sbn_header *total, double *payload)
+{
+    if (total->operation != SBN_OP_MOMENTS)
         return;
-    uint32_t channels = header->channels;
-    header->arrays = SBN_MAX_ARRAYS;
-    if (header->count == 0)
-        memset(total->payload, 0, sbn_array_offset(channels, SBN_MAX_ARRAYS) * sizeof(double));
-    finish_moments(channels, sbn_array(total, channels, SBN_MEAN),
-                   sbn_array(total, channels, SBN_INVSTD), sbn_array(total, channels, SBN_VARIANCE),
-                   header->count ? (double)header->count : 1, header->eps);
+    uint32_t channels = total->channels;
+    total->arrays = SBN_MAX_ARRAYS;
+    if (total->count == 0)
+        memset(payload, 0, sbn_array_offset(channels, SBN_MAX_ARRAYS) * sizeof *payload);
+    finish_moments(channels, payload, payload + sbn_array_offset(channels, SBN_INVSTD),
+                   payload + sbn_array_offset(channels, SBN_VARIANCE),
+                   total->count ? (double)total->count : 1, total->eps);
 }

@@ -14,10 +14,19 @@ bool sbn_header_is_valid(const struct sbn_header *header);
 /* Whether two requests belong to the same exchange. */
 bool sbn_headers_agree(const struct sbn_header *a, const struct sbn_header *b);
 
-/* Starts an empty reply to the exchange that `request` belongs to. */
-void sbn_merge_begin(struct sbn_slot *total, const struct sbn_header *request);
+/* A total is a header and a payload. Until it is finished it has at most two arrays: for moments,
+ * the mean and the sum of squared deviations. */
+
+/* Starts an empty total for the exchange that `request` belongs to. */
+void sbn_merge_begin(struct sbn_header *total, const struct sbn_header *request);
 
 /* Adds a valid, agreeing request. The counts must not overflow. */
-void sbn_merge_add(struct sbn_slot *total, const struct sbn_header *request, const double *payload);
+void sbn_merge_add(struct sbn_header *total, double *payload, const struct sbn_header *request,
+                   const double *request_payload);
 
-void sbn_merge_finish(struct sbn_slot *total);
+/* The same for another unfinished total, such as another node's. */
+void sbn_merge_combine(struct sbn_header *total, double *payload, const struct sbn_header *part,
+                       const double *part_payload);
+
+/* Makes the total a reply. */
+void sbn_merge_finish(struct sbn_header *total, double *payload);

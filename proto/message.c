@@ -1,7 +1,6 @@
 #include "proto/message.h"
 
 #include "proto/clock.h"
-#include "proto/id.h"
 
 #include <errno.h>
 #include <string.h>
@@ -15,9 +14,15 @@ static const struct form {
     [SBN_MESSAGE_FAILURE] = {sizeof(struct sbn_error), 0, 0},
     [SBN_MESSAGE_JOIN] = {sizeof(struct sbn_join), 1, 2},
     [SBN_MESSAGE_JOINED] = {0, 1, 1},
-    [SBN_MESSAGE_LEAVE] = {0, 0, 0},
+    [SBN_MESSAGE_LEAVE] = {sizeof(uint64_t), 0, 0},
     [SBN_MESSAGE_STATUS] = {0, 0, 0},
     [SBN_MESSAGE_REPORT] = {0, 1, 1},
+    [SBN_MESSAGE_RELEASED] = {0, 0, 0},
+    [SBN_MESSAGE_WHICH_GPU] = {0, 0, 0},
+    [SBN_MESSAGE_NOTICE] = {sizeof(struct sbn_error), 0, 0},
+    [SBN_MESSAGE_ENDED] = {sizeof(struct sbn_error), 0, 0},
+    [SBN_MESSAGE_WHICH_COORDINATOR] = {0, 0, 0},
+    [SBN_MESSAGE_COORDINATOR] = {SBN_ADDRESS_MAX, 0, 0},
 };
 
 union control {
@@ -136,5 +141,12 @@ sbn_status sbn_join_check(const struct sbn_join *join, struct sbn_error *error)
     if (join->timeout_ns > SBN_LONGEST_TIMEOUT)
         return sbn_fail(error, SBN_ERR_LIMIT, "the timeout is %g s; the limit is %g s",
                         sbn_seconds(join->timeout_ns), sbn_seconds(SBN_LONGEST_TIMEOUT));
-    return sbn_id_check(join->id, error);
+    if (sbn_id_check(join->id, error))
+        return error->status;
+    if (join->size > SBN_MAX_NODE_RANKS && !*sbn_id_coordinator(join->id))
+        return sbn_fail(error, SBN_ERR_LIMIT,
+                        "the group's size is %d, but its id is for one node, where the limit is %d "
+                        "ranks",
+                        join->size, SBN_MAX_NODE_RANKS);
+    return SBN_OK;
 }

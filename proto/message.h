@@ -1,7 +1,7 @@
 /* Control messages between a client and the daemon: one SOCK_SEQPACKET packet each. */
 #pragma once
 
-#include "proto/status.h"
+#include "proto/id.h"
 
 #include <assert.h>
 #include <stdbool.h>
@@ -13,11 +13,19 @@ enum sbn_message_type {
     /* To the client. The envelope and this message are the same in every version, so that any
      * client can read why it was turned away. */
     SBN_MESSAGE_FAILURE = 1,
-    SBN_MESSAGE_JOIN,   /* to the daemon, with the segment and, if the kernel has them, a pidfd */
-    SBN_MESSAGE_JOINED, /* to the client, with the worker's doorbell */
-    SBN_MESSAGE_LEAVE,  /* to the daemon, which hangs up once it has taken note */
-    SBN_MESSAGE_STATUS, /* to the daemon */
-    SBN_MESSAGE_REPORT, /* to the client, with a file that holds the status as JSON */
+    /* To the daemon, with the segment and, if the kernel has them, a pidfd. A rank that loses its
+     * daemon sends it again. */
+    SBN_MESSAGE_JOIN,
+    SBN_MESSAGE_JOINED,    /* to the client, once on each connection, with the worker's doorbell */
+    SBN_MESSAGE_LEAVE,     /* to the daemon, with the number of the rank's last reply */
+    SBN_MESSAGE_STATUS,    /* to the daemon */
+    SBN_MESSAGE_REPORT,    /* to the client, with a file that holds the status as JSON */
+    SBN_MESSAGE_RELEASED,  /* to a leaver: no rank needs its segment any more */
+    SBN_MESSAGE_WHICH_GPU, /* to the client: join again, and say */
+    SBN_MESSAGE_NOTICE,    /* to the client: what holds the group up, or SBN_OK for nothing */
+    SBN_MESSAGE_ENDED,     /* to the client: no reply will come, which matters if it needs one */
+    SBN_MESSAGE_WHICH_COORDINATOR, /* to the daemon */
+    SBN_MESSAGE_COORDINATOR,       /* to the client: HOST:PORT for new ids, or "" */
 };
 
 struct sbn_envelope {
@@ -26,15 +34,24 @@ struct sbn_envelope {
     uint16_t type;
 };
 
+/* The GPU that a rank uses, or why it has none. Zeros until the daemon asks. */
+struct sbn_gpu_claim {
+    uint8_t uuid[16];
+    uint32_t known;
+    char problem[124];
+};
+
 struct sbn_join {
     char id[SBN_ID_MAX];
     int32_t rank;
     int32_t size;
     uint64_t timeout_ns;
+    uint64_t time_left_ns; /* for the join; SBN_NEVER from a rank that has joined before */
+    struct sbn_gpu_claim gpu;
 };
 
 static_assert(sizeof(struct sbn_envelope) == 8, "wire format");
-static_assert(sizeof(struct sbn_join) == 272, "wire format");
+static_assert(sizeof(struct sbn_join) == 424, "wire format");
 static_assert(sizeof(struct sbn_error) == 2052, "wire format");
 
 /* A message as received. The receiver owns the descriptors; absent ones are -1. */
@@ -42,7 +59,9 @@ struct sbn_message {
     enum sbn_message_type type;
     union {
         struct sbn_join join;
-        struct sbn_error failure;
+        struct sbn_error failure; /* also a notice, or why the group ended */
+        uint64_t last_reply;
+        char coordinator[SBN_ADDRESS_MAX];
     } body;
     int descriptors[SBN_MAX_DESCRIPTORS];
 };

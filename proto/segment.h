@@ -14,8 +14,10 @@
 #include <assert.h>
 #include <stdalign.h>
 #include <stddef.h>
+#include <string.h>
 
 enum { SBN_SEGMENT_MAGIC = 0x47455342, SBN_SEGMENT_VERSION = 1, SBN_MAX_ARRAYS = 3 };
+enum { SBN_NONCE_SIZE = 16, SBN_ROSTER_SIZE = 32, SBN_DIRECTORY_MAX = 1536 * 1024 };
 
 enum sbn_operation {
     SBN_OP_MOMENTS = 1,
@@ -45,17 +47,25 @@ struct sbn_slot {
     alignas(128) double payload[SBN_MAX_ARRAYS * SBN_MAX_CHANNELS];
 };
 
-/* Whether a kernel may poll for the reply. It would hold up a peer on the same GPU. */
+/* Whether a kernel may poll for the reply. It would hold up a peer, or NCCL, on the same GPU. */
 enum sbn_gpu_use { SBN_GPU_UNKNOWN, SBN_GPU_EXCLUSIVE, SBN_GPU_SHARED };
 
+struct sbn_identity {
+    uint32_t magic;
+    uint32_t version;
+    uint8_t nonce[SBN_NONCE_SIZE];
+};
+
+/* With these, a group that forms again can tell its own segments from those of another run with
+ * the same id. */
+struct sbn_membership {
+    uint8_t roster[SBN_ROSTER_SIZE]; /* BLAKE2b of all nonces, in rank order; zeros until then */
+    uint32_t epoch;
+    uint32_t directory_size;
+};
+
 struct sbn_segment {
-    /* Writer: the rank, before it offers the segment. */
-    struct {
-        uint32_t magic;
-        uint32_t version;
-        uint64_t timeout_ns;
-        uint8_t nonce[16];
-    } identity;
+    struct sbn_identity identity; /* writer: the rank, before it offers the segment */
 
     /* Writer: the rank's host, except where a field says GPU. */
     alignas(128) struct {
@@ -65,14 +75,13 @@ struct sbn_segment {
         uint64_t gpu;           /* a digest of the GPU's UUID, or 0 */
         uint32_t captured;      /* a CUDA graph may post at any time */
         uint32_t sleeps;        /* on `wakeups` */
-        uint32_t abandoned;     /* `abandonment` is set */
+        uint32_t abandoned;     /* `abandonment` is set: the group has failed for this rank */
         uint32_t gpu_timed_out; /* the GPU */
     } rank;
 
-    /* Writer: the worker. */
+    /* Writer: the worker that holds the file's POSIX lock. */
     alignas(128) struct {
         uint64_t replied;
-        uint32_t failed; /* `failure` is set */
         uint32_t sleeps; /* until the doorbell rings */
         uint32_t gpu_use;
     } worker;
@@ -80,30 +89,26 @@ struct sbn_segment {
     /* A futex. Whoever wakes the rank adds one: the worker, or another thread of the rank. */
     alignas(128) uint32_t wakeups;
 
-    /* Writer: the worker, before the rank hears that it has joined. With these, a group that forms
-     * again can tell its own segments from those of another run with the same id. */
-    alignas(128) struct {
-        uint64_t epoch;
-        uint8_t roster[32]; /* BLAKE2b of all nonces, in rank order */
-        uint32_t rank;
-        uint32_t size;
-        uint16_t node_of_rank[SBN_MAX_RANKS];
-    } membership;
+    /* Writer: the daemon, before the rank hears that it has joined. So is `directory`. */
+    alignas(128) struct sbn_membership membership;
+    uint16_t node_of_rank[SBN_MAX_RANKS];
 
     struct sbn_error rejection;   /* writer: the rank; why its last call was rejected */
     struct sbn_error abandonment; /* writer: the rank, once */
-    struct sbn_error failure;     /* writer: the worker, once */
 
     struct sbn_slot requests[2]; /* writer: whoever writes `posted` */
     struct sbn_slot reply;       /* writer: the worker */
+
+    /* The nodes' names and addresses, for a coordinator that has lost them. No GPU needs it. */
+    uint8_t directory[SBN_DIRECTORY_MAX];
 };
 
 static_assert(sizeof(struct sbn_header) == 288, "segment layout");
 static_assert(offsetof(struct sbn_segment, rank) == 128, "segment layout");
 static_assert(offsetof(struct sbn_segment, worker) == 256, "segment layout");
 static_assert(offsetof(struct sbn_segment, membership) == 512, "segment layout");
-static_assert(offsetof(struct sbn_segment, requests) == 39552, "segment layout");
-static_assert(sizeof(struct sbn_segment) == 4759296, "segment layout");
+static_assert(offsetof(struct sbn_segment, requests) == 37504, "segment layout");
+static_assert(sizeof(struct sbn_segment) == 6330112, "segment layout");
 
 /* Arrays start on cache lines and follow each other, so that a narrow layer touches few pages. */
 SBN_INLINE size_t sbn_array_offset(uint32_t channels, uint32_t array)
@@ -119,6 +124,15 @@ SBN_INLINE double *sbn_array(struct sbn_slot *slot, uint32_t channels, uint32_t 
 SBN_INLINE struct sbn_slot *sbn_request_slot(struct sbn_segment *segment, uint64_t sequence)
 {
     return &segment->requests[sequence & 1];
+}
+
+/* Device numbers differ between processes; UUIDs do not. Never 0. */
+static inline uint64_t sbn_gpu_digest(const void *uuid)
+{
+    uint64_t halves[2];
+    memcpy(halves, uuid, sizeof halves);
+    uint64_t mixed = halves[0] ^ halves[1];
+    return mixed ? mixed : 1;
 }
 
 /* The part of a checked header that has to be copied. */

@@ -9,7 +9,7 @@
 
 enum { SEALS = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL };
 
-sbn_status sbn_segment_create(uint64_t timeout_ns, int *descriptor, struct sbn_segment **segment,
+sbn_status sbn_segment_create(int *descriptor, struct sbn_segment **segment,
                               struct sbn_error *error)
 {
     struct sbn_segment *mapped = NULL;
@@ -28,7 +28,7 @@ sbn_status sbn_segment_create(uint64_t timeout_ns, int *descriptor, struct sbn_s
     }
     mapped->identity.magic = SBN_SEGMENT_MAGIC;
     mapped->identity.version = SBN_SEGMENT_VERSION;
-    mapped->identity.timeout_ns = timeout_ns;
+
     *descriptor = file;
     *segment = mapped;
     return SBN_OK;

@@ -4,7 +4,7 @@
 #include "proto/segment.h"
 
 /* The caller owns the descriptor and the mapping. Forked children do not inherit the mapping. */
-sbn_status sbn_segment_create(uint64_t timeout_ns, int *descriptor, struct sbn_segment **segment,
+sbn_status sbn_segment_create(int *descriptor, struct sbn_segment **segment,
                               struct sbn_error *error);
 
 /* Checks an untrusted descriptor: once this passes, no access to its mapping can fault. */

@@ -20,7 +20,8 @@
     X(PEER, "another rank failed")                                                                 \
     X(ABORTED, "aborted")                                                                          \
     X(PROTOCOL, "protocol violation")                                                              \
-    X(CUDA, "CUDA error")
+    X(CUDA, "CUDA error")                                                                          \
+    X(NETWORK, "network failure")
 
 #define SBN_ENUMERATE(name, text) SBN_ERR_##name,
 typedef enum { SBN_OK, SBN_FAILURES(SBN_ENUMERATE) SBN_STATUS_COUNT } sbn_status;

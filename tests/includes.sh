@@ -21,7 +21,9 @@ allow 'proto/|kernels/|client/|syncbn/' client --exclude-dir=examples --exclude-
 allow 'syncbn/' client/include
 allow 'syncbn/|[a-z_]+[.]h' client/examples
 allow 'proto/|daemon/common/' daemon/common
-allow 'proto/|daemon/(common|syncbnd)/' daemon/syncbnd
+allow 'proto/|daemon/(common|peers)/' daemon/peers
+allow 'proto/|daemon/(common|peers|coordinator)/' daemon/coordinator
+allow 'proto/|daemon/(common|peers|coordinator|syncbnd)/' daemon/syncbnd
 allow 'proto/|daemon/(common|worker)/' daemon/worker
 allow 'proto/|daemon/(common|syncbnctl)/|syncbn/' daemon/syncbnctl
 exit $status

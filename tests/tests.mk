@@ -1,7 +1,7 @@
 SUPPORT := $(call objects,$(wildcard tests/support/*.c))
-TEST_LIBS = $(USE_LIBRARY) $(call libraries,cmocka jansson)
-$(BUILD)/obj/tests/%.o: FILE_FLAGS = $(shell pkg-config --cflags cmocka jansson)
-$(BUILD)/obj/tests/cuda/%.o $(BUILD)/obj/tests/bench/gpu%.o: FILE_FLAGS = $(shell pkg-config --cflags cmocka jansson) $(CUDA_INCLUDES)
+TEST_LIBS = $(USE_LIBRARY) $(call libraries,cmocka jansson libsodium)
+$(BUILD)/obj/tests/%.o: FILE_FLAGS = $(shell pkg-config --cflags cmocka jansson libsodium)
+$(BUILD)/obj/tests/cuda/%.o $(BUILD)/obj/tests/bench/gpu%.o: FILE_FLAGS = $(shell pkg-config --cflags cmocka jansson libsodium) $(CUDA_INCLUDES)
 programs_in = $(patsubst tests/$1/test_%.c,$(BUILD)/tests/$2-%,$(wildcard tests/$1/test_*.c))
 
 # The simulator builds the CUDA sources that ship against its own headers.
@@ -20,13 +20,29 @@ CUDA_SUPPORT_SOURCES := tests/cuda/gpu.c $(wildcard tests/cuda/*.cu)
 
 # Unit tests reach inside. System tests use the shared library, and proto to play a bad client.
 UNIT_TESTS := $(call programs_in,unit,unit)
-$(BUILD)/tests/unit-%: $(BUILD)/obj/tests/unit/test_%.o $(KERNELS) $(DAEMON_COMMON) $(BUILD)/obj/daemon/worker/round.o
+PEER_FORMATS := $(call objects,$(patsubst %,daemon/peers/%.c,wire channel greeting dispatch directory))
+UNIT_SUBJECTS := $(PEER_FORMATS) $(call objects,daemon/coordinator/round.c daemon/worker/partial.c daemon/worker/allreduce.c)
+$(BUILD)/tests/unit-%: $(BUILD)/obj/tests/unit/test_%.o $(KERNELS) $(DAEMON_COMMON) $(UNIT_SUBJECTS)
 	$(call link,$(TEST_LIBS))
 
 SYSTEM_TESTS := $(call programs_in,system,system)
+$(BUILD)/tests/system-confinement: $(call objects,$(wildcard daemon/worker/confine_*.c))
+$(BUILD)/tests/system-confinement: TEST_LIBS += $(call libraries,libseccomp)
 $(BUILD)/tests/system-%: $(BUILD)/obj/tests/system/test_%.o $(SUPPORT) $(PROTO) $(SHARED)
 	$(call link,$(TEST_LIBS))
 $(BUILD)/tests/system-values: $(BUILD)/obj/tests/system/cpu_placements.o $(KERNELS)
+
+# These play a bad peer too.
+CLUSTER_TESTS := $(call programs_in,cluster,cluster)
+$(BUILD)/tests/cluster-%: $(BUILD)/obj/tests/cluster/test_%.o $(SUPPORT) $(PEER_FORMATS) $(DAEMON_COMMON) $(SHARED)
+	$(call link,$(TEST_LIBS))
+
+STAND_INS := $(addprefix $(BUILD)/tests/stand-in/,libcuda.so.1 libnccl.so.2)
+STAND_IN_FLAGS = -shared -Wl,-soname,$(@F),-rpath,'$$ORIGIN' $(filter %.so.1,$^)
+$(BUILD)/tests/stand-in/libcuda.so.1: $(BUILD)/obj/tests/stand_in/cuda.o
+	$(call link,$(STAND_IN_FLAGS))
+$(BUILD)/tests/stand-in/libnccl.so.2: $(BUILD)/obj/tests/stand_in/nccl.o $(BUILD)/tests/stand-in/libcuda.so.1
+	$(call link,$(STAND_IN_FLAGS))
 
 SIM_TESTS := $(call programs_in,cuda,sim) $(BUILD)/tests/sim-values
 SIM_SUPPORT := $(SIM_CLIENT) $(call simulated,$(CUDA_SUPPORT_SOURCES)) $(SUPPORT)
@@ -37,8 +53,15 @@ $(BUILD)/tests/sim-values: $(BUILD)/obj/tests/system/test_values.o $(call simula
 
 BENCH := $(BUILD)/tests/bench
 BENCH_COMMON := tests/bench/statistics.c tests/bench/shapes.c
-$(BENCH): $(call objects,$(filter-out tests/bench/gpu%,$(wildcard tests/bench/*.c))) $(SUPPORT) $(PROTO) $(KERNELS) $(SHARED)
-	$(call link,$(TEST_LIBS))
+$(BENCH): $(call objects,$(filter-out tests/bench/gpu% tests/bench/mpi%,$(wildcard tests/bench/*.c)) daemon/peers/link.c) \
+          $(SUPPORT) $(PEER_FORMATS) $(DAEMON_COMMON) $(KERNELS) $(SHARED)
+	$(call link,$(TEST_LIBS) $(call libraries,libuv))
+
+MPI_BENCH := $(BUILD)/tests/bench-mpi
+MPI_INCLUDES = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags ompi-c))
+$(BUILD)/obj/tests/bench/mpi_rank.o: FILE_FLAGS = $(MPI_INCLUDES)
+$(MPI_BENCH): $(call objects,tests/bench/mpi_rank.c tests/bench/statistics.c tests/support/expect.c) $(SHARED)
+	$(call link,$(USE_LIBRARY) $(call libraries,ompi-c))
 
 GPU_BENCH_SOURCES := tests/bench/gpu.c $(BENCH_COMMON)
 $(BUILD)/tests/sim-bench: $(call simulated,$(GPU_BENCH_SOURCES)) $(SIM_SUPPORT)
@@ -74,12 +97,12 @@ $(BUNDLE)/run: tests/cuda/gpu-check.sh tests/run.sh $(PROGRAMS) $(GPU_PROGRAMS)
 	    sort -u | xargs -n 1 install -D -s -t $(BUNDLE)/lib
 	$(Q)install tests/run.sh $(BUNDLE)/tests && install $< $@
 
-CMOCKA_TESTS := $(UNIT_TESTS) $(SYSTEM_TESTS) $(SIM_TESTS)
+CMOCKA_TESTS := $(UNIT_TESTS) $(SYSTEM_TESTS) $(CLUSTER_TESTS) $(SIM_TESTS)
 SANITIZED := $(BUILD)/sanitized
 
 .PHONY: test test-programs cmocka-programs test-long bench gpu-bundle gpu-check lint format
 
-cmocka-programs: $(PROGRAMS) $(CMOCKA_TESTS)
+cmocka-programs: $(PROGRAMS) $(CMOCKA_TESTS) $(STAND_INS)
 	@:
 test-programs: all cmocka-programs $(TRAINER) $(BENCH) $(addprefix $(BUILD)/tests/,sim-bench sim-trainer long-cpu) \
                $(if $(NVCC),$(BUNDLE)/run)
@@ -96,9 +119,9 @@ test-long: ## Test tensors of more than 2^31 elements (13 GB of memory, 25 minut
 	@$(MAKE) $(PARALLEL) all $(BUILD)/tests/long-cpu $(BUILD)/tests/long-sim
 	@TEST_SECONDS=3600 tests/run.sh $(BUILD)/tests/long-cpu $(BUILD)/tests/long-sim
 
-bench: ## Measure the exchange, the CPU kernels and the idle daemon
-	@packaging/packages.sh install build test
-	@$(MAKE) $(PARALLEL) all $(BENCH)
+bench: ## Measure the exchange, the CPU kernels and the daemon, on one node and across several
+	@packaging/packages.sh install build test bench
+	@$(MAKE) $(PARALLEL) all $(BENCH) $(MPI_BENCH)
 	@$(BENCH)
 
 gpu-bundle: ## Build the GPU check as a folder that runs with only the driver
@@ -112,17 +135,18 @@ gpu-check: $(if $(wildcard $(BUNDLE)/run),$(if $(wildcard $(BUILD)/obj),gpu-bund
 
 SOURCES = $(shell find proto kernels client daemon tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 # With the simulator's headers, the CUDA sources are checked on any machine.
-TIDY_FLAGS = $(SIM_INCLUDES) $(INCLUDES) -DWITH_CUDA $(WARNINGS)
+TIDY_FLAGS = $(SIM_INCLUDES) $(INCLUDES) $(DAEMON_INCLUDES) -DWITH_CUDA $(WARNINGS)
 tidy/%.c: FORCE
-	$(Q)$(CC) -fsyntax-only $(TIDY_FLAGS) $(OUR_CFLAGS) $(ISA_FLAGS) -Werror $*.c
-	$(Q)clang-tidy --quiet $*.c -- -std=c17 $(TIDY_FLAGS) $(ISA_FLAGS) -fno-caret-diagnostics
+	$(Q)$(CC) -fsyntax-only $(TIDY_FLAGS) $(OUR_CFLAGS) $(FILE_FLAGS) -Werror $*.c
+	$(Q)clang-tidy --quiet $*.c -- -std=c17 $(TIDY_FLAGS) $(FILE_FLAGS) -fno-caret-diagnostics
 tidy/%.cu: FORCE
 	$(Q)clang-tidy --quiet $*.cu -- $(TIDY_FLAGS) $(SIM_CXXFLAGS) -fno-caret-diagnostics
-tidy/kernels/cpu/avx2.c: ISA_FLAGS := $(AVX2_FLAGS)
-tidy/kernels/cpu/avx512.c: ISA_FLAGS := $(AVX512_FLAGS)
+tidy/tests/bench/mpi_rank.c: FILE_FLAGS = $(MPI_INCLUDES)
+tidy/kernels/cpu/avx2.c: FILE_FLAGS := $(AVX2_FLAGS)
+tidy/kernels/cpu/avx512.c: FILE_FLAGS := $(AVX512_FLAGS)
 
 lint: ## Check format, clang-tidy, warnings, shell scripts and the direction of includes
-	@packaging/packages.sh install build demo test lint
+	@packaging/packages.sh install build demo test bench lint
 	@clang-format --dry-run --Werror $(SOURCES)
 	shellcheck .ci/run packaging/*.sh tests/*.sh tests/*/*.sh
 	tests/includes.sh

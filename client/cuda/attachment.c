@@ -27,15 +27,6 @@ sbn_status sbn_locate_stream(cudaStream_t stream, struct sbn_stream_place *place
     return sbn_cuda_status(result, "use the CUDA stream");
 }
 
-/* Device numbers differ between processes; UUIDs do not. Never 0. */
-static uint64_t digest(const cudaUUID_t *uuid)
-{
-    uint64_t halves[2];
-    memcpy(halves, uuid->bytes, sizeof halves);
-    uint64_t mixed = halves[0] ^ halves[1];
-    return mixed ? mixed : 1;
-}
-
 /* On a stream of its own, so as not to wait for what the application has queued. */
 static cudaError_t clear_workspace(struct sbn_cuda_workspace *workspace)
 {
@@ -55,7 +46,7 @@ static sbn_status set_up(struct sbn_gpu *gpu, struct sbn_segment *segment)
     struct cudaDeviceProp properties;
     if (sbn_cuda_status(cudaGetDeviceProperties(&properties, gpu->device), "query the GPU") ||
         sbn_cuda_status(sbn_cuda_preload(), "load the CUDA kernels") ||
-        sbn_cuda_status(cudaHostRegister(segment, sizeof *segment,
+        sbn_cuda_status(cudaHostRegister(segment, offsetof(struct sbn_segment, directory),
                                          cudaHostRegisterPortable | cudaHostRegisterMapped),
                         "register the shared segment with the GPU"))
         return SBN_ERR_CUDA;
@@ -71,7 +62,7 @@ static sbn_status set_up(struct sbn_gpu *gpu, struct sbn_segment *segment)
         sbn_cuda_status(cudaEventCreateWithFlags(&gpu->captured.event, cudaEventDisableTiming),
                         "create a CUDA event"))
         return SBN_ERR_CUDA;
-    sbn_store(&segment->rank.gpu, digest(&properties.uuid));
+    sbn_store(&segment->rank.gpu, sbn_gpu_digest(properties.uuid.bytes));
     return SBN_OK;
 }
 

@@ -142,7 +142,7 @@ static sbn_status enqueue(syncbn_group *group, const struct sbn_layer_call *desc
         .workspace = gpu->workspace,
         .segment = gpu->segment,
         .request = described->request,
-        .patience_ns = group->timeout_ns + SBN_GRACE,
+        .patience_ns = group->join.timeout_ns + SBN_GRACE,
         .polls = place.capturing || sbn_load(&group->segment->worker.gpu_use) == SBN_GPU_EXCLUSIVE,
     };
     if (!layer->backward && layer->tensors.count > 0)

@@ -1,45 +1,78 @@
-/* What syncbnd and one worker share. With it, a status report never waits for a worker, and a busy
- * worker learns of a departure without a system call. */
+/* What syncbnd and one worker share. With it, the daemon never waits for a worker, and a busy
+ * worker gets its orders without a system call. A worker talks to the network, so the daemon copies
+ * and then checks what it writes. */
 #pragma once
 
+#include "daemon/common/epoch.h"
+
 #include "proto/id.h"
-#include "proto/segment.h"
+
+#include <linux/limits.h>
 
 /* The descriptors that a worker starts with. */
 enum {
-    /* A socket. The worker writes a byte when it is ready, and the daemon one when it has changed
-     * the board. It is not the doorbell, which a rank could jam. */
+    /* A socket, on which each side writes a byte when it has changed the board. It is not the
+     * doorbell, which a rank could jam. */
     WORKER_LINK = 3,
     WORKER_DOORBELL,
     WORKER_BOARD,
+    WORKER_PROGRAM,
     WORKER_FIRST_SEGMENT, /* the others follow, in rank order */
 };
 
-enum { BOARD_VERSION = 1, HOST_NAME_SIZE = 65 };
+enum { BOARD_VERSION = 1 };
 
-enum departure { PRESENT, LEFT, DIED };
+/* Writer: the daemon, before the worker starts. */
+struct assignment {
+    char name[SBN_GROUP_NAME_SIZE];
+    uint64_t tag; /* tells this epoch's messages from any other's */
+    uint32_t node, nodes;
+    uint32_t ranks; /* on this node */
+    uint64_t shortest_timeout_ns;
 
-struct board_rank {
-    int32_t pid;        /* writer: the daemon, before the worker starts */
-    uint32_t departure; /* writer: the daemon */
-    uint32_t gpu_use;   /* writer: the worker; SBN_GPU_UNKNOWN for a rank with no GPU */
-    uint64_t posted;    /* writer: the worker, once it has waited a while */
+    /* Only across nodes. */
+    enum transport_kind transport;
+    struct address address;
+    uint8_t gpu[16];
+    char nccl_library[PATH_MAX];
+
+    char key_file[PATH_MAX]; /* for the worker to lock itself out of; may be empty */
 };
 
 struct board {
-    /* Writer: the daemon, before the worker starts. */
     uint32_t version;
     uint32_t log_level;
-    int32_t size;
-    char name[SBN_GROUP_NAME_SIZE];
-    char host[HOST_NAME_SIZE];
+    struct assignment assignment;
+
+    /* Writer: the daemon. */
+    alignas(128) struct {
+        uint64_t ping;
+        uint64_t watched; /* report on every exchange up to this one */
+        uint32_t phase;   /* the one to reach */
+        uint8_t departures[SBN_MAX_NODE_RANKS];
+
+        /* From PHASE_ADMITTING on.  */
+        uint64_t resume_at;
+        uint32_t replays; /* some rank holds that exchange's reply already */
+        uint32_t contact_count;
+        struct contact contacts[MAX_CONTACTS];
+    } orders;
 
     /* Writer: the worker. */
-    uint64_t exchanges;
-    uint64_t waiting_since; /* 0, or `awaited` is what some ranks have asked for */
-    struct sbn_header awaited;
-    uint32_t failed; /* `failure` is set */
-    struct sbn_error failure;
+    alignas(128) struct {
+        uint64_t echo;
+        uint64_t exchanges;
+        uint32_t phase;
+        uint8_t gpu_use[SBN_MAX_NODE_RANKS]; /* SBN_GPU_UNKNOWN for a rank with no GPU */
 
-    struct board_rank ranks[SBN_MAX_NODE_RANKS];
+        /* From PHASE_OPEN on. */
+        uint64_t fewest_replies, most_replies;
+        struct card card;
+
+        uint32_t troubled; /* `trouble` is set, and the worker does no more */
+        struct sbn_error trouble;
+
+        uint64_t report_version; /* odd while it is being written */
+        struct report report;
+    } worker;
 };

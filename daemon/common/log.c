@@ -1,5 +1,6 @@
 #include "daemon/common/log.h"
 
+#include "proto/clock.h"
 #include "proto/limits.h"
 #include "proto/text.h"
 
@@ -12,6 +13,16 @@ static enum log_level lowest;
 void log_from(enum log_level level)
 {
     lowest = level;
+}
+
+bool log_allows(struct log_budget *budget)
+{
+    enum { BURST = 20 };
+    uint64_t now = sbn_now(), owed = sbn_time_left(budget->spent_until, now);
+    if (owed >= BURST * SBN_SECOND)
+        return false;
+    budget->spent_until = now + owed + SBN_SECOND;
+    return true;
 }
 
 void log_line(enum log_level level, const char *format, ...)

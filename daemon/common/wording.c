@@ -7,24 +7,27 @@
 /* A longer list would push the rest of a sentence out. */
 enum { MOST_SPANS = 12 };
 
-void rank_set_add(struct rank_set *set, int rank)
+int rank_set_count(const struct rank_set *set)
 {
-    set->count += !set->has[rank];
-    set->has[rank] = true;
+    int count = 0;
+    for (size_t i = 0; i < sizeof set->bits; i++)
+        count += set->bits[i] ? __builtin_popcount(set->bits[i]) : 0;
+    return count;
 }
 
 void append_ranks(struct sbn_error *sentence, const struct rank_set *set)
 {
-    const char *before = set->count == 1 ? "rank " : "ranks ";
-    for (int rank = 0, spans = 0, named = 0; rank < SBN_MAX_NODE_RANKS; rank++) {
-        if (!set->has[rank])
+    int count = rank_set_count(set);
+    const char *before = count == 1 ? "rank " : "ranks ";
+    for (int rank = 0, spans = 0, named = 0; named < count; rank++) {
+        if (!rank_set_has(set, rank))
             continue;
         if (spans++ == MOST_SPANS) {
-            sbn_error_append(sentence, " and %d more", set->count - named);
+            sbn_error_append(sentence, " and %d more", count - named);
             return;
         }
         int first = rank;
-        while (rank + 1 < SBN_MAX_NODE_RANKS && set->has[rank + 1])
+        while (rank + 1 < SBN_MAX_RANKS && rank_set_has(set, rank + 1))
             rank++;
         sbn_error_append(sentence, "%s%d", before, first);
         if (rank > first)
@@ -36,7 +39,10 @@ void append_ranks(struct sbn_error *sentence, const struct rank_set *set)
 
 void append_process(struct sbn_error *sentence, int rank, int pid, const char *host)
 {
-    sbn_error_append(sentence, "rank %d (pid %d on %s)", rank, pid, host);
+    if (pid)
+        sbn_error_append(sentence, "rank %d (pid %d on %s)", rank, pid, host);
+    else
+        sbn_error_append(sentence, "rank %d (on %s)", rank, host);
 }
 
 const char *operation_name(uint32_t operation)

@@ -10,16 +10,25 @@
 #define STALL_WARNING_AFTER (10 * SBN_SECOND)
 
 struct rank_set {
-    int count;
-    bool has[SBN_MAX_NODE_RANKS];
+    uint8_t bits[SBN_MAX_RANKS / 8];
 };
 
-void rank_set_add(struct rank_set *set, int rank);
+static inline void rank_set_add(struct rank_set *set, int rank)
+{
+    set->bits[rank / 8] |= (uint8_t)(1 << rank % 8);
+}
+
+static inline bool rank_set_has(const struct rank_set *set, int rank)
+{
+    return set->bits[rank / 8] >> rank % 8 & 1;
+}
+
+int rank_set_count(const struct rank_set *set);
 
 /* Appends "rank 3" or "ranks 0-2, 5". */
 void append_ranks(struct sbn_error *sentence, const struct rank_set *set);
 
-/* Appends "rank 3 (pid 4711 on node-a)". */
+/* Appends "rank 3 (pid 4711 on node-a)", or with a pid of 0 "rank 3 (on node-a)". */
 void append_process(struct sbn_error *sentence, int rank, int pid, const char *host);
 
 /* "forward", "backward" or "sit-out". */

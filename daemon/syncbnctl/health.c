@@ -40,7 +40,7 @@ static const char *probe(const syncbn_options *options)
     syncbn_stats global = {.mean = &mean, .invstd = &invstd};
     char id[SYNCBN_ID_MAX];
     syncbn_group *group = NULL;
-    bool failed = syncbn_new_id(id) || syncbn_join(&group, id, 0, 1, options) ||
+    bool failed = syncbn_new_id_at(id, NULL) || syncbn_join(&group, id, 0, 1, options) ||
                   syncbn_reduce(group, "health", &local, 0, &global);
     syncbn_leave(group);
     if (failed)

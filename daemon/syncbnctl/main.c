@@ -1,9 +1,11 @@
 /* syncbnctl: launches jobs and probes the daemon. */
+#include "daemon/common/key_file.h"
 #include "daemon/common/log.h"
 #include "daemon/syncbnctl/commands.h"
 #include "proto/limits.h"
 
 #include <getopt.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,11 +16,14 @@ static const char usage[] =
     "\n"
     "  run -n N -- CMD [ARG]...  start N ranks of CMD, and a private daemon if none is running\n"
     "  new-id                    print a new group id, for SYNCBN_GROUP\n"
+    "  keygen FILE               make a cluster key\n"
     "  health                    do a real exchange; exit with 0 if it works, and 2 if not\n"
     "  status [--json]           show the groups, and who waits for whom\n"
     "\n"
     "  --socket PATH      the daemon's socket, in place of SYNCBN_SOCKET or the default\n"
     "  --timeout SECONDS  how long health and status wait for the daemon (default 5)\n"
+    "  --coordinator HOST:PORT\n"
+    "                     the daemon that new-id names, in place of this node's\n"
     "  --version\n"
     "  --help\n";
 
@@ -26,21 +31,37 @@ static const struct command {
     const char *name;
     const char *options; /* the letters of those that it takes */
     int (*run)(const struct settings *settings);
+    int most_arguments;
 } commands[] = {
-    {"run", "sn", command_run},
-    {"new-id", "", command_new_id},
-    {"health", "st", command_health},
-    {"status", "stj", command_status},
+    {"run", "sn", command_run, INT_MAX},  {"new-id", "sc", command_new_id, 0},
+    {"keygen", "", command_keygen, 1},    {"health", "st", command_health, 0},
+    {"status", "stj", command_status, 0},
 };
 
 int command_new_id(const struct settings *settings)
 {
     char id[SYNCBN_ID_MAX];
-    if (syncbn_new_id(id) != SYNCBN_OK) {
+    if (settings->socket)
+        setenv("SYNCBN_SOCKET", settings->socket, 1);
+    if (settings->coordinator ? syncbn_new_id_at(id, settings->coordinator) : syncbn_new_id(id)) {
         log_error("%s", syncbn_last_error());
         return EXIT_FAILURE;
     }
     puts(id);
+    return EXIT_SUCCESS;
+}
+
+int command_keygen(const struct settings *settings)
+{
+    struct sbn_error error;
+    if (!settings->command[0]) {
+        log_error("keygen needs the file to create: syncbnctl keygen FILE");
+        return EXIT_USAGE;
+    }
+    if (key_file_create(settings->command[0], &error)) {
+        log_error("%s", error.text);
+        return EXIT_FAILURE;
+    }
     return EXIT_SUCCESS;
 }
 
@@ -50,6 +71,8 @@ static bool take_option(struct settings *settings, int option, const char *value
     char *end = NULL;
     if (option == 's') {
         settings->socket = value;
+    } else if (option == 'c') {
+        settings->coordinator = value;
     } else if (option == 'j') {
         settings->json = true;
     } else if (option == 't') {
@@ -74,13 +97,11 @@ static bool take_option(struct settings *settings, int option, const char *value
  */
 static int parse_and_run(int argc, char **argv)
 {
-    static const struct option options[] = {{"socket", required_argument, NULL, 's'},
-                                            {"timeout", required_argument, NULL, 't'},
-                                            {"ranks", required_argument, NULL, 'n'},
-                                            {"json", no_argument, NULL, 'j'},
-                                            {"version", no_argument, NULL, 'v'},
-                                            {"help", no_argument, NULL, 'h'},
-                                            {0}};
+    static const struct option options[] = {
+        {"socket", required_argument, NULL, 's'}, {"timeout", required_argument, NULL, 't'},
+        {"ranks", required_argument, NULL, 'n'},  {"coordinator", required_argument, NULL, 'c'},
+        {"json", no_argument, NULL, 'j'},         {"version", no_argument, NULL, 'v'},
+        {"help", no_argument, NULL, 'h'},         {0}};
     struct settings settings = {.timeout = 5};
     bool given[128] = {false};
     const char *name = NULL;
@@ -115,8 +136,8 @@ static int parse_and_run(int argc, char **argv)
                 return EXIT_USAGE;
             }
         }
-        if (optind < argc && commands[i].run != command_run) {
-            log_error("unexpected argument \"%s\"", argv[optind]);
+        if (argc - optind > commands[i].most_arguments) {
+            log_error("unexpected argument \"%s\"", argv[optind + commands[i].most_arguments]);
             return EXIT_USAGE;
         }
         return commands[i].run(&settings);

@@ -6,12 +6,15 @@
 #include <sys/types.h>
 
 struct private_daemon {
-    pid_t pid;
+    pid_t pid; /* 0 if it could not be started */
     int lifeline;
     char socket[PATH_MAX];
 };
 
-/* Returns once the daemon listens. Logs why it failed. */
+/* Start it from zeros. Returns once the daemon listens. Logs why it failed. */
 bool private_daemon_start(struct private_daemon *daemon);
+
+/* If it has died, starts another on the same socket, where the ranks will find it. */
+void private_daemon_revive(struct private_daemon *daemon);
 
 void private_daemon_stop(struct private_daemon *daemon);

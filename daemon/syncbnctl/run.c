@@ -25,7 +25,8 @@ struct job {
     int size;
     int running;
     int status;
-    int next_signal; /* for the ranks, when the alarm rings */
+    int next_signal;               /* for the ranks, when the alarm rings */
+    struct private_daemon *daemon; /* NULL if it uses another */
 };
 
 static void set_number(const char *name, int number)
@@ -89,6 +90,8 @@ static void supervise(struct job *job, const sigset_t *watched)
         int number = sigwaitinfo(watched, &info);
         if (number == SIGCHLD) {
             reap(job);
+            if (job->daemon && job->running > 0)
+                private_daemon_revive(job->daemon);
         } else if (number == SIGALRM) {
             signal_ranks(job, job->next_signal);
             job->next_signal = SIGKILL;
@@ -101,7 +104,7 @@ static void supervise(struct job *job, const sigset_t *watched)
     alarm(0);
 }
 
-static int run_ranks(const struct settings *settings)
+static int run_ranks(const struct settings *settings, struct private_daemon *daemon)
 {
     static const int numbers[] = {SIGCHLD, SIGALRM, SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2};
     sigset_t watched, before;
@@ -112,7 +115,7 @@ static int run_ranks(const struct settings *settings)
 
     set_number("WORLD_SIZE", settings->ranks);
     set_number("LOCAL_WORLD_SIZE", settings->ranks);
-    struct job job = {.size = settings->ranks};
+    struct job job = {.size = settings->ranks, .daemon = daemon};
     pid_t launcher = getpid();
     for (int rank = 0; rank < job.size && !job.status; rank++) {
         job.ranks[rank] = fork();
@@ -136,7 +139,7 @@ int command_run(const struct settings *settings)
         return EXIT_USAGE;
     }
     char id[SYNCBN_ID_MAX];
-    if (syncbn_new_id(id) != SYNCBN_OK) {
+    if (syncbn_new_id_at(id, NULL) != SYNCBN_OK) {
         log_error("%s", syncbn_last_error());
         return EXIT_FAILURE;
     }
@@ -147,22 +150,22 @@ int command_run(const struct settings *settings)
     const char *socket = sbn_socket_path(settings->socket);
     struct sbn_endpoint running;
     struct sbn_error error;
-    if (sbn_endpoint_connect(&running, socket, sbn_now() + SBN_SECOND, &error) == SBN_OK) {
+    if (sbn_endpoint_connect(&running, socket, sbn_now() + 3 * SBN_SECOND, &error) == SBN_OK) {
         sbn_endpoint_close(&running);
         /* In full, since ranks may change their directory. */
         char *path = realpath(socket, NULL);
         setenv("SYNCBN_SOCKET",
                path && strlen(path) < sizeof running.address.sun_path ? path : socket, 1);
         free(path);
-        return run_ranks(settings);
+        return run_ranks(settings, NULL);
     }
     if (strcmp(socket, SBN_DEFAULT_SOCKET) != 0)
         log_warning("no daemon answers at %s, so this job gets a private one", socket);
-    struct private_daemon daemon;
+    struct private_daemon daemon = {0};
     if (!private_daemon_start(&daemon))
         return EXIT_FAILURE;
     setenv("SYNCBN_SOCKET", daemon.socket, 1);
-    int status = run_ranks(settings);
+    int status = run_ranks(settings, &daemon);
     private_daemon_stop(&daemon);
     return status;
 }

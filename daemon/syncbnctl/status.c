@@ -45,8 +45,8 @@ static void print_wait(const json_t *wait)
     const json_t *ranks = json_object_get(wait, "for");
     struct rank_set awaited = {0};
     for (size_t i = 0; i < json_array_size(ranks); i++)
-        rank_set_add(&awaited, (int)((size_t)json_integer_value(json_array_get(ranks, i)) %
-                                     SBN_MAX_NODE_RANKS));
+        rank_set_add(&awaited,
+                     (int)((size_t)json_integer_value(json_array_get(ranks, i)) % SBN_MAX_RANKS));
     struct sbn_error names = {0};
     append_ranks(&names, &awaited);
     printf("  waiting %.1f s for %s", number_at(wait, "seconds"), names.text);
@@ -60,8 +60,12 @@ static void print_group(const json_t *group)
 {
     printf("\ngroup %s: %s, size %.0f, %.0f exchanges\n", text_at(group, "name"),
            text_at(group, "state"), number_at(group, "size"), number_at(group, "exchanges"));
+    if (*text_at(group, "coordinator"))
+        printf("  coordinator: %s\n", text_at(group, "coordinator"));
     if (json_is_object(json_object_get(group, "waiting")))
         print_wait(json_object_get(group, "waiting"));
+    if (*text_at(group, "notice"))
+        printf("  held up: %s\n", text_at(group, "notice"));
     if (*text_at(group, "failure"))
         printf("  failure: %s\n", text_at(group, "failure"));
     if (*text_at(group, "last_refusal"))
@@ -75,8 +79,23 @@ static void print_group(const json_t *group)
             printf("  %4zu  %-7s  %8.0f  %8.0f  %-14s  %s\n", i, text_at(rank, "state"),
                    number_at(rank, "pid"), number_at(rank, "uid"), text_at(rank, "mode"),
                    text_at(rank, "host"));
+        else if (json_object_get(rank, "host"))
+            printf("  %4zu  %-7s  %8s  %8s  %-14s  %s\n", i, text_at(rank, "state"), "-", "-", "-",
+                   text_at(rank, "host"));
         else
             printf("  %4zu  %s\n", i, text_at(rank, "state"));
+    }
+}
+
+static void print_cluster(const json_t *cluster)
+{
+    printf("cluster: at %s, over %s\n", text_at(cluster, "address"), text_at(cluster, "transport"));
+    const json_t *groups = json_object_get(cluster, "coordinates");
+    for (size_t i = 0; i < json_array_size(groups); i++) {
+        const json_t *group = json_array_get(groups, i);
+        const char *notice = text_at(group, "notice");
+        printf("  coordinates group %s: %.0f of %.0f ranks%s%s\n", text_at(group, "name"),
+               number_at(group, "joined"), number_at(group, "size"), *notice ? "; " : "", notice);
     }
 }
 
@@ -86,6 +105,8 @@ static void print_report(const json_t *report)
     printf("syncbnd %s on %s, pid %.0f, at %s, up %.0f s\n", text_at(report, "version"),
            text_at(report, "host"), number_at(report, "pid"), text_at(report, "socket"),
            number_at(report, "uptime_seconds"));
+    if (json_is_object(json_object_get(report, "cluster")))
+        print_cluster(json_object_get(report, "cluster"));
     printf("groups: %zu", json_array_size(groups));
     if (number_at(report, "other_users_groups") > 0)
         printf(", and %.0f of other users", number_at(report, "other_users_groups"));

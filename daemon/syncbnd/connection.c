@@ -1,16 +1,18 @@
 #include "daemon/syncbnd/connection.h"
 
 #include "daemon/syncbnd/group.h"
+#include "daemon/syncbnd/quota.h"
 #include "daemon/syncbnd/report.h"
 #include "proto/clock.h"
 #include "proto/segment_file.h"
 
+#include <poll.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #include <utlist.h>
 
-enum { FIRST_MESSAGE_SECONDS = 10 };
+enum { FIRST_MESSAGE_SECONDS = 10, GPU_ANSWER_SECONDS = 120 };
 
 static void on_handle_closed(uv_handle_t *handle)
 {
@@ -19,11 +21,10 @@ static void on_handle_closed(uv_handle_t *handle)
         free(connection);
 }
 
-void connection_close(struct connection *connection, enum departure departure)
+void connection_close(struct connection *connection)
 {
-    /* Before the hang-up, from which a leaver knows that its place is free. */
-    if (connection->group)
-        group_remove(connection, departure);
+    if (connection->member)
+        member_depart(connection->member);
     DL_DELETE(connection->server->connections, connection);
     uv_close((uv_handle_t *)&connection->deadline, on_handle_closed);
     uv_close((uv_handle_t *)&connection->socket_watch, on_handle_closed);
@@ -32,44 +33,41 @@ void connection_close(struct connection *connection, enum departure departure)
         uv_close((uv_handle_t *)&connection->process_watch, on_handle_closed);
         close(connection->process);
     }
-    if (connection->segment >= 0)
-        close(connection->segment);
 }
 
-/* A client whose socket is full or closed is not listening, and its hang-up follows. */
-void connection_send_failure(struct connection *connection, const struct sbn_error *failure)
+void connection_send(struct connection *connection, enum sbn_message_type type, const void *body)
 {
-    sbn_message_send(connection->socket, SBN_MESSAGE_FAILURE, failure, NULL, 0);
+    /* Notices must not fill the socket of a rank that is stopped, and crowd out what matters. */
+    if (type == SBN_MESSAGE_NOTICE &&
+        poll(&(struct pollfd){connection->socket, POLLOUT, 0}, 1, 0) < 1)
+        return;
+    sbn_message_send(connection->socket, type, body, NULL, 0);
 }
 
 void connection_admit(struct connection *connection, int doorbell)
 {
-    uv_timer_stop(&connection->deadline);
     if (sbn_message_send(connection->socket, SBN_MESSAGE_JOINED, NULL, &doorbell, 1))
         return;
     struct sbn_error failure;
     sbn_error_set(&failure, SBN_ERR_SYSTEM, "the daemon cannot pass on the worker's doorbell: %m");
-    connection_send_failure(connection, &failure);
+    connection_send(connection, SBN_MESSAGE_FAILURE, &failure);
 }
 
-static void refuse(struct connection *connection, const struct sbn_error *why)
+void connection_refuse(struct connection *connection, const struct sbn_error *why)
 {
-    log_warning("refused pid %d of uid %u: %s", connection->pid, connection->uid, why->text);
-    connection_send_failure(connection, why);
-    connection_close(connection, DIED);
+    if (log_allows(&connection->server->refusals))
+        log_warning("refused pid %d of uid %u: %s", connection->pid, connection->uid, why->text);
+    connection_send(connection, SBN_MESSAGE_FAILURE, why);
+    connection_close(connection);
 }
 
 static void on_deadline(uv_timer_t *timer)
 {
     struct connection *connection = timer->data;
-    if (connection->group) {
-        group_time_out(connection);
-        return;
-    }
     struct sbn_error why;
-    sbn_error_set(&why, SBN_ERR_TIMEOUT, "the daemon got no request within %d s of connecting",
-                  FIRST_MESSAGE_SECONDS);
-    refuse(connection, &why);
+    sbn_error_set(&why, SBN_ERR_TIMEOUT, "the daemon got no request within %d s",
+                  connection->was_asked ? GPU_ANSWER_SECONDS : FIRST_MESSAGE_SECONDS);
+    connection_refuse(connection, &why);
 }
 
 static void on_process_exit(uv_poll_t *watch, int status, int events)
@@ -78,10 +76,11 @@ static void on_process_exit(uv_poll_t *watch, int status, int events)
     struct connection *connection = watch->data;
     struct sbn_message message;
     struct sbn_error ignored;
-    bool left = sbn_message_receive(connection->socket, &message, &ignored) == SBN_RECEIVED &&
-                message.type == SBN_MESSAGE_LEAVE;
+    if (sbn_message_receive(connection->socket, &message, &ignored) == SBN_RECEIVED &&
+        message.type == SBN_MESSAGE_LEAVE && connection->member)
+        member_leave(connection->member, 0);
     sbn_message_close_descriptors(&message);
-    connection_close(connection, left ? LEFT : DIED);
+    connection_close(connection);
 }
 
 /* Takes the descriptor if it succeeds. */
@@ -104,19 +103,35 @@ static sbn_status watch_process(struct connection *connection, int *process,
 static sbn_status join(struct connection *connection, struct sbn_message *message,
                        struct sbn_error *error)
 {
+    struct server *server = connection->server;
     struct sbn_join *request = &message->body.join;
     request->id[sizeof request->id - 1] = '\0';
-    if (sbn_join_check(request, error) || sbn_segment_check(message->descriptors[0], error) ||
-        (message->descriptors[1] >= 0 &&
-         watch_process(connection, &message->descriptors[1], error)))
+    request->gpu.problem[sizeof request->gpu.problem - 1] = '\0';
+    if (sbn_join_check(request, error) || sbn_segment_check(message->descriptors[0], error))
         return error->status;
-    connection->segment = message->descriptors[0];
+    const char *coordinator = sbn_id_coordinator(request->id);
+    if (*coordinator && !server->config.clustered)
+        return sbn_fail(error, SBN_ERR_NETWORK,
+                        "the group's id names a coordinator at %s, but the daemon on %s is in no "
+                        "cluster; give it a configuration file with a [cluster] section",
+                        coordinator, server->host);
+    if (*coordinator && server->config.cluster.transport == TRANSPORT_NCCL && !request->gpu.known) {
+        connection_send(connection, SBN_MESSAGE_WHICH_GPU, NULL);
+        /* Starting the CUDA driver can take long. Asking again must not buy more time. */
+        if (!connection->was_asked)
+            uv_timer_start(&connection->deadline, on_deadline, GPU_ANSWER_SECONDS * UINT64_C(1000),
+                           0);
+        connection->was_asked = true;
+        return SBN_OK;
+    }
+    if (quota_check_join(connection, request, error) ||
+        (message->descriptors[1] >= 0 &&
+         watch_process(connection, &message->descriptors[1], error)) ||
+        member_join(connection, request, message->descriptors[0], sbn_now(), error))
+        return error->status;
     message->descriptors[0] = -1;
-    connection->rank = request->rank;
-    connection->timeout_ns = request->timeout_ns;
-    uv_timer_start(&connection->deadline, on_deadline, request->timeout_ns / SBN_MILLISECOND + 1,
-                   0);
-    return group_add(connection, request, error);
+    uv_timer_stop(&connection->deadline);
+    return SBN_OK;
 }
 
 static sbn_status send_report(struct connection *connection, struct sbn_error *error)
@@ -126,7 +141,7 @@ static sbn_status send_report(struct connection *connection, struct sbn_error *e
         return sbn_fail(error, SBN_ERR_SYSTEM, "the daemon cannot write its report: %m");
     sbn_message_send(connection->socket, SBN_MESSAGE_REPORT, NULL, &file, 1);
     close(file);
-    connection_close(connection, LEFT);
+    connection_close(connection);
     return SBN_OK;
 }
 
@@ -134,14 +149,24 @@ static sbn_status send_report(struct connection *connection, struct sbn_error *e
 static sbn_status handle(struct connection *connection, struct sbn_message *message,
                          struct sbn_error *error)
 {
+    struct member *member = connection->member;
     if (message->type == SBN_MESSAGE_LEAVE) {
-        connection_close(connection, LEFT);
+        if (member)
+            member_leave(member, message->body.last_reply);
+        else
+            connection_send(connection, SBN_MESSAGE_RELEASED, NULL);
         return SBN_OK;
     }
-    if (message->type == SBN_MESSAGE_JOIN && !connection->group)
+    if (message->type == SBN_MESSAGE_JOIN && !member)
         return join(connection, message, error);
-    if (message->type == SBN_MESSAGE_STATUS && !connection->group)
+    if (message->type == SBN_MESSAGE_STATUS && !member)
         return send_report(connection, error);
+    if (message->type == SBN_MESSAGE_WHICH_COORDINATOR && !member) {
+        connection_send(connection, SBN_MESSAGE_COORDINATOR,
+                        connection->server->config.cluster.advertised);
+        connection_close(connection);
+        return SBN_OK;
+    }
     return sbn_fail(error, SBN_ERR_PROTOCOL, "a message of type %d came out of turn",
                     message->type);
 }
@@ -154,12 +179,12 @@ static void on_readable(uv_poll_t *watch, int status, int events)
     enum sbn_receipt receipt = sbn_message_receive(connection->socket, &message, &error);
     if (receipt == SBN_RECEIVED) {
         if (handle(connection, &message, &error))
-            refuse(connection, &error);
+            connection_refuse(connection, &error);
         sbn_message_close_descriptors(&message);
     } else if (receipt == SBN_UNREADABLE) {
-        refuse(connection, &error);
+        connection_refuse(connection, &error);
     } else if (receipt == SBN_HUNG_UP || status < 0) {
-        connection_close(connection, DIED);
+        connection_close(connection);
     }
 }
 
@@ -179,11 +204,14 @@ void connection_open(struct server *server, int socket)
     connection->pid = peer.pid;
     connection->uid = peer.uid;
     connection->socket = socket;
-    connection->process = connection->segment = -1;
+    connection->process = -1;
     uv_timer_init(server->loop, &connection->deadline);
     connection->socket_watch.data = connection->deadline.data = connection;
     connection->open_handles = 2;
     DL_APPEND(server->connections, connection);
     uv_poll_start(&connection->socket_watch, UV_READABLE, on_readable);
     uv_timer_start(&connection->deadline, on_deadline, FIRST_MESSAGE_SECONDS * UINT64_C(1000), 0);
+    struct sbn_error refusal;
+    if (quota_check_connection(connection, &refusal))
+        connection_refuse(connection, &refusal);
 }

@@ -1,7 +1,8 @@
-/* One client. It asks for the status, or joins a group and stays until it leaves or dies. */
+/* One client. It asks a question, or joins a group and stays until it leaves or dies. */
 #pragma once
 
 #include "daemon/syncbnd/server.h"
+#include "proto/message.h"
 
 struct connection {
     struct server *server;
@@ -11,23 +12,25 @@ struct connection {
 
     int socket;
     int process; /* the client's pidfd, or -1 */
-    int segment; /* from its join until the worker has it, and otherwise -1 */
     uv_poll_t socket_watch, process_watch;
-    uv_timer_t deadline; /* for the first message, and then for the join */
+    uv_timer_t deadline; /* for being a member or gone */
+    bool was_asked;      /* for its GPU */
     int open_handles;
 
-    struct group *group; /* NULL unless it is a member */
-    int rank;
-    uint64_t timeout_ns;
+    struct member *member; /* NULL unless it is one */
 };
 
 /* Takes the socket. */
 void connection_open(struct server *server, int socket);
 
+/* A client that does not read misses what it is sent, which harms nobody else. */
+void connection_send(struct connection *connection, enum sbn_message_type type, const void *body);
+
 /* Tells a member that its group has formed. */
 void connection_admit(struct connection *connection, int doorbell);
 
-void connection_send_failure(struct connection *connection, const struct sbn_error *failure);
+/* Logs and sends the reason, and closes it. */
+void connection_refuse(struct connection *connection, const struct sbn_error *why);
 
-/* The memory is freed later, by the loop. A member departs in the way given. */
-void connection_close(struct connection *connection, enum departure departure);
+/* The memory is freed later, by the loop. A member that has not said goodbye counts as dead. */
+void connection_close(struct connection *connection);

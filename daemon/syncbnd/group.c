@@ -1,203 +1,318 @@
 #include "daemon/syncbnd/group.h"
 
-#include "daemon/common/wording.h"
-#include "daemon/syncbnd/worker.h"
-#include "proto/atomic.h"
+#include "daemon/syncbnd/enrolment.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 #include <utlist.h>
 
-static void append_absent(const struct group *group, struct sbn_error *sentence)
+struct group *group_for(struct server *server, const char *id, const uint8_t *roster, int size,
+                        uint64_t now)
 {
-    struct rank_set absent = {0};
-    for (int rank = 0; rank < group->size; rank++)
-        if (!group->members[rank].joined)
-            rank_set_add(&absent, rank);
-    append_ranks(sentence, &absent);
-    sbn_error_append(sentence, " of %d did not join", group->size);
-}
-
-static void on_stall(uv_timer_t *timer)
-{
-    const struct group *group = timer->data;
-    struct sbn_error sentence = {0};
-    append_absent(group, &sentence);
-    log_warning("group %s is stalled: %s within %g s", group->name, sentence.text,
-                sbn_seconds(STALL_WARNING_AFTER));
-}
-
-static void fail(struct group *group, const struct sbn_error *failure)
-{
-    if (group->state == GROUP_FAILED)
-        return;
-    group->state = GROUP_FAILED;
-    group->failure = *failure;
-    uv_timer_stop(&group->stall_warning);
-    log_warning("group %s failed: %s", group->name, failure->text);
-    for (int rank = 0; rank < group->size; rank++) {
-        struct connection *connection = group->members[rank].connection;
-        if (connection) {
-            uv_timer_stop(&connection->deadline);
-            connection_send_failure(connection, failure);
-        }
-    }
-}
-
-static void on_worker_ready(struct group *group, int doorbell)
-{
-    if (group->state != GROUP_STARTING)
-        return;
-    group->state = GROUP_RUNNING;
-    log_info("group %s formed with %d rank%s", group->name, group->size,
-             group->size == 1 ? "" : "s");
-    for (int rank = 0; rank < group->size; rank++)
-        if (group->members[rank].connection)
-            connection_admit(group->members[rank].connection, doorbell);
-}
-
-static void start(struct group *group)
-{
-    group->state = GROUP_STARTING;
-    uv_timer_stop(&group->stall_warning);
-    struct sbn_error failure;
-    group->worker = worker_start(group, (struct worker_events){on_worker_ready, fail}, &failure);
-    for (int rank = 0; rank < group->size; rank++) {
-        struct connection *connection = group->members[rank].connection;
-        close(connection->segment);
-        connection->segment = -1;
-    }
-    if (!group->worker)
-        fail(group, &failure);
-}
-
-static struct group *create(struct server *server, const struct sbn_join *join)
-{
-    struct group *group = calloc(1, sizeof *group + join->size * sizeof *group->members);
-    if (!group)
+    struct group *group;
+    DL_FOREACH (server->groups, group)
+        if (group->size == size && memcmp(group->roster, roster, SBN_ROSTER_SIZE) == 0 &&
+            sbn_id_equal(group->id, id))
+            return group;
+    group = calloc(1, sizeof *group);
+    if (group)
+        group->coordinator = peer_dial(server->network, sbn_id_coordinator(id));
+    if (!group || !group->coordinator) {
+        free(group);
         return NULL;
+    }
     group->server = server;
-    memcpy(group->id, join->id, sizeof group->id);
-    sbn_id_name(join->id, group->name);
-    group->size = join->size;
-    group->created_at = sbn_now();
-    uv_timer_init(server->loop, &group->stall_warning);
-    group->stall_warning.data = group;
-    uv_timer_start(&group->stall_warning, on_stall, STALL_WARNING_AFTER / SBN_MILLISECOND, 0);
+    snprintf(group->id, sizeof group->id, "%s", id);
+    sbn_id_name(id, group->name);
+    memcpy(group->roster, roster, sizeof group->roster);
+    group->size = size;
+    group->state = has_roster(roster) ? GROUP_PAUSED : GROUP_FORMING;
+    group->created_at = now;
+    group->doorbell = -1;
     DL_APPEND(server->groups, group);
     return group;
 }
 
-static sbn_status check_fit(const struct group *group, const struct connection *newcomer,
-                            const struct sbn_join *join, struct sbn_error *error)
+static void free_member(struct member *member)
 {
-    /* A group that has lost a rank no longer speaks for its id, but its members still hold theirs.
-     */
-    bool whole = group->state == GROUP_FORMING || group->present == group->size;
-    bool taken = join->rank < group->size && group->members[join->rank].connection;
-    if (group->state == GROUP_FAILED || !(taken || (whole && join->size != group->size)))
-        return SBN_OK;
-    *error = (struct sbn_error){.status = SBN_ERR_REFUSED};
-    append_process(error, join->rank, newcomer->pid, group->server->host);
-    if (join->size != group->size)
-        sbn_error_append(error, " says that group %s has size %d, but the ranks before it said %d",
-                         group->name, join->size, group->size);
-    else
-        sbn_error_append(error, " cannot join group %s: that rank is already taken by pid %d",
-                         group->name, group->members[join->rank].pid);
-    return SBN_ERR_REFUSED;
+    DL_DELETE(member->group->members, member);
+    if (member->connection) {
+        member->connection->member = NULL;
+        close(member->segment);
+    }
+    free(member);
 }
 
-sbn_status group_add(struct connection *connection, const struct sbn_join *join,
-                     struct sbn_error *error)
+static void free_group(struct group *group)
 {
-    if (join->size > SBN_MAX_NODE_RANKS)
-        return sbn_fail(error, SBN_ERR_LIMIT,
-                        "the group's size is %d; the limit on one node is %d ranks", join->size,
-                        SBN_MAX_NODE_RANKS);
-    struct group *group = NULL, *namesake;
-    DL_FOREACH (connection->server->groups, namesake) {
-        if (!sbn_id_equal(namesake->id, join->id))
-            continue;
-        if (check_fit(namesake, connection, join, error)) {
-            namesake->last_refusal = *error;
-            return SBN_ERR_REFUSED;
-        }
-        if (namesake->state == GROUP_FORMING)
-            group = namesake;
-    }
-    if (!group)
-        group = create(connection->server, join);
-    if (!group)
-        return sbn_fail(error, SBN_ERR_SYSTEM, "the daemon is out of memory for a group");
+    shift_stop(group);
+    struct member *member, *next;
+    DL_FOREACH_SAFE (group->members, member, next)
+        free_member(member);
+    peer_release(group->coordinator);
+    directory_free(&group->directory);
+    if (group->doorbell >= 0)
+        close(group->doorbell);
+    DL_DELETE(group->server->groups, group);
+    free(group);
+}
 
-    connection->group = group;
-    group->members[join->rank] =
-        (struct member){true, connection->pid, connection->uid, PRESENT, connection};
-    if (++group->present == group->size)
-        start(group);
+static int by_rank(const struct member *a, const struct member *b)
+{
+    return a->rank <= b->rank ? -1 : 1;
+}
+
+void member_move(struct member *member, struct group *to)
+{
+    if (member->group) {
+        DL_DELETE(member->group->members, member);
+        member->group->due_at = 0;
+    }
+    member->group = to;
+    DL_INSERT_INORDER(to->members, member, by_rank);
+    to->due_at = 0;
+}
+
+static void tell_of_end(const struct member *member)
+{
+    const struct group *group = member->group;
+    if (member->connection)
+        connection_send(member->connection,
+                        group->end_kind == END_FAILED ? SBN_MESSAGE_FAILURE : SBN_MESSAGE_ENDED,
+                        &group->ending);
+}
+
+static sbn_status check_room(const struct group *group, int rank, struct sbn_error *error)
+{
+    int count = 0;
+    const struct member *member;
+    DL_FOREACH (group->members, member) {
+        /* Without a roster, that is for the coordinator to say. */
+        if (member->rank == rank && has_roster(group->roster))
+            return sbn_fail(error, SBN_ERR_REFUSED,
+                            "rank %d of group %s is already taken by pid %d", rank, group->name,
+                            member->pid);
+        count++;
+    }
+    if (count == SBN_MAX_NODE_RANKS)
+        return sbn_fail(error, SBN_ERR_LIMIT, "group %s has %d ranks on %s, which is the limit",
+                        group->name, count, group->server->host);
     return SBN_OK;
 }
 
-static void on_closed(uv_handle_t *handle)
+sbn_status member_join(struct connection *connection, const struct sbn_join *join, int segment,
+                       uint64_t now, struct sbn_error *error)
 {
-    free(handle->data);
-}
-
-static void end(struct group *group)
-{
-    if (group->worker) {
-        /* The ranks may have heard the worker's verdict, and gone, before we saw it exit. */
-        const struct board *board = worker_board(group->worker);
-        struct sbn_error failure;
-        if (worker_verdict(group->worker, &failure))
-            fail(group, &failure);
-        log_info("group %s ended after %" PRIu64 " exchanges", group->name,
-                 sbn_load(&board->exchanges));
-        worker_release(group->worker);
+    struct sbn_identity identity;
+    struct sbn_membership stored;
+    if (enrolment_read(segment, &identity, &stored, error))
+        return error->status;
+    if (join->time_left_ns == SBN_NEVER && !has_roster(stored.roster))
+        return sbn_fail(error, SBN_ERR_PROTOCOL, "the segment's roster has been overwritten");
+    struct group *group = group_for(connection->server, join->id, stored.roster, join->size, now);
+    if (group && check_room(group, join->rank, error))
+        return error->status;
+    struct member *member = group ? malloc(sizeof *member) : NULL;
+    if (!member)
+        return sbn_fail(error, SBN_ERR_SYSTEM, "the daemon is out of memory for a rank");
+    *member = (struct member){.connection = connection,
+                              .segment = segment,
+                              .rank = join->rank,
+                              .pid = connection->pid,
+                              .uid = connection->uid,
+                              .gpu = join->gpu,
+                              .timeout_ns = join->timeout_ns,
+                              .join_by = join->time_left_ns == SBN_NEVER
+                                             ? SBN_NEVER
+                                             : now + MIN(join->time_left_ns, join->timeout_ns)};
+    memcpy(member->nonce, identity.nonce, sizeof member->nonce);
+    connection->member = member;
+    member_move(member, group);
+    group->has_run |= member->join_by == SBN_NEVER;
+    if (has_roster(group->roster) && !group->directory.nodes) {
+        group->epoch = stored.epoch;
+        enrolment_read_directory(segment, &stored, group->size, &group->directory);
     }
-    DL_DELETE(group->server->groups, group);
-    uv_close((uv_handle_t *)&group->stall_warning, on_closed);
-}
-
-void group_remove(struct connection *connection, enum departure departure)
-{
-    struct group *group = connection->group;
-    connection->group = NULL;
-    group->members[connection->rank].connection = NULL;
-    group->members[connection->rank].departure = departure;
-    if (group->state == GROUP_FORMING) {
-        struct sbn_error failure = {.status = SBN_ERR_PEER};
-        append_process(&failure, connection->rank, connection->pid, group->server->host);
-        sbn_error_append(&failure, " exited or was killed while the group was forming");
-        fail(group, &failure);
-    }
-    if (group->worker)
-        worker_tell_departure(group->worker, connection->rank, departure);
-    if (--group->present == 0)
-        end(group);
-}
-
-void group_time_out(struct connection *connection)
-{
-    struct group *group = connection->group;
-    struct sbn_error failure;
-    sbn_error_set(&failure, SBN_ERR_TIMEOUT, "timed out: ");
-    if (group->state == GROUP_FORMING)
-        append_absent(group, &failure);
+    if (group->state == GROUP_ENDED)
+        tell_of_end(member);
     else
-        sbn_error_append(&failure, "the worker on %s did not start", group->server->host);
-    sbn_error_append(&failure, " within %g s", sbn_seconds(connection->timeout_ns));
-    if (group->last_refusal.status)
-        sbn_error_append(&failure, "; one was refused: %s", group->last_refusal.text);
-    fail(group, &failure);
+        connection_send(connection, SBN_MESSAGE_NOTICE, &group->notice);
+    return SBN_OK;
 }
 
-void groups_fail_all(struct server *server, const struct sbn_error *failure)
+void member_leave(struct member *member, uint64_t last_reply)
+{
+    member->departure = LEFT;
+    member->last_reply = last_reply;
+    member->group->due_at = 0;
+    shift_tell_departures(member->group);
+}
+
+void member_depart(struct member *member)
+{
+    member->connection->member = NULL;
+    member->connection = NULL;
+    close(member->segment);
+    member->departure = member->departure == LEFT ? LEFT : DIED;
+    member->offered = false;
+    member->group->due_at = 0;
+    shift_tell_departures(member->group);
+}
+
+struct dispatch group_dispatch(const struct group *group, enum dispatch_type type)
+{
+    struct dispatch dispatch = {
+        .type = type, .id = group->id, .epoch = group->epoch, .node = group->shift.node};
+    memcpy(dispatch.roster, group->roster, sizeof dispatch.roster);
+    return dispatch;
+}
+
+void group_end(struct group *group, enum end_kind kind, const struct sbn_error *why)
+{
+    if (group->state == GROUP_ENDED)
+        return;
+    shift_stop(group);
+    group->state = GROUP_ENDED;
+    group->end_kind = kind;
+    group->ending = *why;
+    group->due_at = 0;
+    if (kind >= END_BROKEN)
+        log_warning("group %s failed: %s", group->name, why->text);
+    const struct member *member;
+    DL_FOREACH (group->members, member)
+        tell_of_end(member);
+}
+
+void group_give_up(struct group *group, const struct sbn_error *why)
+{
+    group->owes_word |= group->state != GROUP_ENDED;
+    group_end(group, END_BROKEN, why);
+}
+
+static void offer(const struct group *group, struct member *member, uint64_t now)
+{
+    struct dispatch seat = group_dispatch(group, DISPATCH_SEAT);
+    seat.seat = (struct seat_news){
+        .size = group->size,
+        .rank = member->rank,
+        .pid = member->pid,
+        /* One that only waits to be released still has its segment to offer. */
+        .departure = (uint8_t)(member->connection ? PRESENT : member->departure),
+        .timeout_ns = member->timeout_ns,
+        .time_left_ns =
+            member->join_by == SBN_NEVER ? SBN_NEVER : sbn_time_left(member->join_by, now)};
+    memcpy(seat.seat.nonce, member->nonce, sizeof member->nonce);
+    peer_send(group->coordinator, &seat);
+    member->offered = true;
+}
+
+static bool has_connections(const struct group *group)
+{
+    const struct member *member;
+    DL_FOREACH (group->members, member)
+        if (member->connection)
+            return true;
+    return false;
+}
+
+static void keep_coordinator_informed(struct group *group, uint64_t now)
+{
+    const struct peer *coordinator = group->coordinator;
+    bool is_new = coordinator->serial != group->offered_on;
+    if (!coordinator->up || (group->state == GROUP_ENDED && !group->owes_word) ||
+        (is_new && !has_connections(group)))
+        return;
+    group->offered_on = coordinator->serial;
+    /* Those that are here come first, since a departure alone makes no assembly. */
+    struct member *member;
+    DL_FOREACH (group->members, member)
+        if (member->connection && (is_new || !member->offered))
+            offer(group, member, now);
+    if (group->owes_word) {
+        struct dispatch word = group_dispatch(group, DISPATCH_TROUBLE);
+        word.trouble.kind = TROUBLE_FATAL;
+        word.trouble.why = &group->ending;
+        peer_send(group->coordinator, &word);
+        group->owes_word = false;
+    }
+    DL_FOREACH (group->members, member)
+        if (!member->connection && (is_new || !member->offered))
+            offer(group, member, now);
+}
+
+static void release_leavers(const struct group *group)
+{
+    const struct member *member;
+    DL_FOREACH (group->members, member) {
+        if (member->connection && member->departure == LEFT &&
+            (member->last_reply <= group->view.settled || group->state == GROUP_ENDED)) {
+            connection_send(member->connection, SBN_MESSAGE_RELEASED, NULL);
+            connection_close(member->connection);
+        }
+    }
+}
+
+/* With its ranks gone, its worker may still have to pass on what they posted. */
+static bool is_needed(const struct group *group)
+{
+    const struct peer *coordinator = group->coordinator;
+    return has_connections(group) ||
+           (group->shift.worker && coordinator->up && coordinator->serial == group->offered_on);
+}
+
+static void think(struct group *group, uint64_t now)
+{
+    release_leavers(group);
+    uint64_t notices_due_at = group->state == GROUP_ENDED ? SBN_NEVER : notices_think(group, now);
+    /* Before the worker's news, which a new coordinator could not place. */
+    keep_coordinator_informed(group, now);
+    uint64_t shift_due_at = shift_think(group, now);
+    group->due_at =
+        group->owes_word && group->coordinator->up ? now : MIN(notices_due_at, shift_due_at);
+
+    struct member *member, *next;
+    DL_FOREACH_SAFE (group->members, member, next)
+        if (group->state == GROUP_FORMING && !member->connection)
+            free_member(member);
+    if (is_needed(group))
+        return;
+    if (group->has_run)
+        log_info("group %s ended after %" PRIu64 " exchanges", group->name, shift_exchanges(group));
+    free_group(group);
+}
+
+uint64_t groups_think(struct server *server, uint64_t now)
+{
+    struct group *group, *next;
+    DL_FOREACH_SAFE (server->groups, group, next)
+        if (now >= group->due_at)
+            think(group, now);
+    uint64_t due_at = SBN_NEVER;
+    DL_FOREACH (server->groups, group)
+        due_at = MIN(due_at, group->due_at);
+    return due_at;
+}
+
+void groups_peer_changed(struct server *server, const struct peer *peer)
 {
     struct group *group;
-    DL_FOREACH (server->groups, group)
-        fail(group, failure);
+    DL_FOREACH (server->groups, group) {
+        if (group->coordinator != peer)
+            continue;
+        group->due_at = 0;
+        if (!peer->up) {
+            uint64_t settled = group->view.settled;
+            group->view = (struct view){.settled = settled};
+        }
+    }
+}
+
+void groups_clear(struct server *server)
+{
+    struct group *group, *next;
+    DL_FOREACH_SAFE (server->groups, group, next)
+        free_group(group);
 }

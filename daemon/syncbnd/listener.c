@@ -96,7 +96,8 @@ static void turn_away(struct listener *listener)
         struct sbn_error refusal;
         sbn_error_set(&refusal, SBN_ERR_LIMIT,
                       "the daemon has too many open files; raise its limit (ulimit -n)");
-        log_warning("refused a client: %s", refusal.text);
+        if (log_allows(&listener->server->refusals))
+            log_warning("refused a client: %s", refusal.text);
         sbn_message_send(client, SBN_MESSAGE_FAILURE, &refusal, NULL, 0);
         close(client);
     }

@@ -1,11 +1,12 @@
 /* syncbnd: admits ranks, starts a worker for each group, and answers probes. */
-#include "daemon/syncbnd/connection.h"
-#include "daemon/syncbnd/group.h"
+#include "daemon/peers/greeting.h"
 #include "daemon/syncbnd/listener.h"
+#include "daemon/syncbnd/worker.h"
 #include "proto/clock.h"
 #include "proto/endpoint.h"
 
 #include <getopt.h>
+
 #include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,15 +15,18 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#define PRIVATE_PREFIX "syncbn-"
 enum { EXIT_USAGE = 64 };
 
 static const char usage[] =
-    "Usage: syncbnd [--socket PATH | --private]\n"
+    "Usage: syncbnd [--config FILE] [--socket PATH] [--private] [--check-config]\n"
     "Serves synchronized batch normalization to this node's trainers, in the foreground.\n"
     "\n"
-    "  --socket PATH  where to listen (default: SYNCBN_SOCKET, or " SBN_DEFAULT_SOCKET ")\n"
-    "  --private      serve this user alone, on a new socket whose path goes to standard\n"
-    "                 output, until the pipe on standard input closes\n"
+    "  --config FILE   read the settings for a cluster, and the limits for each user\n"
+    "  --socket PATH   where to listen (default: SYNCBN_SOCKET, or " SBN_DEFAULT_SOCKET ")\n"
+    "  --private       serve one job: print the socket's path, and stop when the pipe on standard\n"
+    "                  input closes. The socket is in a new directory unless --socket names it\n"
+    "  --check-config  check the file and the key, print the settings in effect, and exit\n"
     "  --version\n"
     "  --help\n";
 
@@ -31,8 +35,11 @@ struct daemon {
     struct listener listener;
     uv_signal_t interrupt, terminate;
 
+    const char *config_path;
+    bool only_checks;
+
     bool is_private;
-    char private_directory[PATH_MAX / 2];
+
     char private_socket[PATH_MAX];
     uv_poll_t lifeline;
 };
@@ -42,6 +49,8 @@ static int parse_arguments(struct daemon *daemon, int argc, char **argv)
 {
     static const struct option options[] = {{"socket", required_argument, NULL, 's'},
                                             {"private", no_argument, NULL, 'p'},
+                                            {"config", required_argument, NULL, 'c'},
+                                            {"check-config", no_argument, NULL, 'k'},
                                             {"version", no_argument, NULL, 'v'},
                                             {"help", no_argument, NULL, 'h'},
                                             {0}};
@@ -49,6 +58,10 @@ static int parse_arguments(struct daemon *daemon, int argc, char **argv)
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         if (option == 's') {
             socket = optarg;
+        } else if (option == 'c') {
+            daemon->config_path = optarg;
+        } else if (option == 'k') {
+            daemon->only_checks = true;
         } else if (option == 'p') {
             daemon->is_private = true;
         } else if (option == '?') {
@@ -59,29 +72,16 @@ static int parse_arguments(struct daemon *daemon, int argc, char **argv)
             return EXIT_SUCCESS;
         }
     }
+    if (daemon->only_checks && !daemon->config_path && optind < argc)
+        daemon->config_path = argv[optind++];
+    daemon->server.socket_path = daemon->is_private ? socket : sbn_socket_path(socket);
     if (optind < argc)
         log_error("unexpected argument \"%s\"; see syncbnd --help", argv[optind]);
-    else if (socket && daemon->is_private)
-        log_error("--private chooses its own socket, so it cannot go with --socket");
+    else if (daemon->only_checks && !daemon->config_path)
+        log_error("--check-config needs a file: syncbnd --check-config FILE");
     else
-        daemon->server.socket_path = sbn_socket_path(socket);
-    return daemon->server.socket_path ? -1 : EXIT_USAGE;
-}
-
-static sbn_status find_worker(struct server *server, struct sbn_error *error)
-{
-    char self[PATH_MAX / 2];
-    size_t size = sizeof self;
-    int result = uv_exepath(self, &size);
-    if (result != 0)
-        return sbn_fail(error, SBN_ERR_SYSTEM, "cannot find this program's path: %s",
-                        uv_strerror(result));
-    snprintf(server->worker_path, sizeof server->worker_path, "%s/../libexec/syncbn/syncbnd-worker",
-             dirname(self));
-    if (access(server->worker_path, X_OK) != 0)
-        return sbn_fail(error, SBN_ERR_SYSTEM, "cannot run %s (%m); install it with syncbnd",
-                        server->worker_path);
-    return SBN_OK;
+        return -1;
+    return EXIT_USAGE;
 }
 
 static sbn_status choose_private_socket(struct daemon *daemon, struct sbn_error *error)
@@ -91,31 +91,34 @@ static sbn_status choose_private_socket(struct daemon *daemon, struct sbn_error 
     const char *parent = getenv("TMPDIR");
     if (!parent || parent[0] != '/' || strlen(parent) > LONGEST_PARENT || strchr(parent, '\n'))
         parent = "/tmp";
-    snprintf(daemon->private_directory, sizeof daemon->private_directory, "%s/syncbn-XXXXXX",
-             parent);
-    if (!mkdtemp(daemon->private_directory))
+    char directory[LONGEST_PARENT + 32];
+    snprintf(directory, sizeof directory, "%s/" PRIVATE_PREFIX "XXXXXX", parent);
+    if (!mkdtemp(directory))
         return sbn_fail(error, SBN_ERR_SYSTEM, "cannot make a directory in %s: %m", parent);
-    snprintf(daemon->private_socket, sizeof daemon->private_socket, "%s/syncbnd.sock",
-             daemon->private_directory);
+    snprintf(daemon->private_socket, sizeof daemon->private_socket, "%s/syncbnd.sock", directory);
     daemon->server.socket_path = daemon->private_socket;
     return SBN_OK;
 }
 
+/* It may be the one that a predecessor made. */
+static void remove_private_directory(const char *socket)
+{
+    char directory[PATH_MAX];
+    snprintf(directory, sizeof directory, "%s", socket);
+    const char *name = strrchr(dirname(directory), '/');
+    if (name && strncmp(name + 1, PRIVATE_PREFIX, strlen(PRIVATE_PREFIX)) == 0)
+        rmdir(directory);
+}
+
 static void stop(struct daemon *daemon)
 {
-    struct server *server = &daemon->server;
     listener_close(&daemon->listener);
     uv_close((uv_handle_t *)&daemon->interrupt, NULL);
     uv_close((uv_handle_t *)&daemon->terminate, NULL);
     if (daemon->is_private)
         uv_close((uv_handle_t *)&daemon->lifeline, NULL);
 
-    /* All hear first, so that none is told instead that its peers have died. */
-    struct sbn_error farewell;
-    sbn_error_set(&farewell, SBN_ERR_DAEMON, "syncbnd on %s was stopped", server->host);
-    groups_fail_all(server, &farewell);
-    while (server->connections)
-        connection_close(server->connections, LEFT);
+    server_stop(&daemon->server);
 }
 
 static void on_signal(uv_signal_t *handle, int number)
@@ -148,7 +151,7 @@ static sbn_status start(struct daemon *daemon, struct sbn_error *error)
     gethostname(server->host, sizeof server->host - 1);
     if (!server->loop)
         return sbn_fail(error, SBN_ERR_SYSTEM, "cannot start the event loop: %m");
-    if (find_worker(server, error))
+    if (workers_prepare(server, error) || server_start(server, error))
         return error->status;
     watch_signal(daemon, &daemon->interrupt, SIGINT);
     watch_signal(daemon, &daemon->terminate, SIGTERM);
@@ -159,7 +162,8 @@ static sbn_status start(struct daemon *daemon, struct sbn_error *error)
         return sbn_fail(error, SBN_ERR_ARGUMENT, "--private needs a pipe on standard input");
     daemon->lifeline.data = daemon;
     uv_poll_start(&daemon->lifeline, UV_READABLE, on_lifeline);
-    if (choose_private_socket(daemon, error) || listener_open(&daemon->listener, server, error))
+    if ((!server->socket_path && choose_private_socket(daemon, error)) ||
+        listener_open(&daemon->listener, server, error))
         return error->status;
     puts(server->socket_path);
     fflush(stdout);
@@ -168,9 +172,11 @@ static sbn_status start(struct daemon *daemon, struct sbn_error *error)
 
 static void prepare_process(void)
 {
-    /* Group ids in this process's memory are rights to join. */
+    /* This process's memory holds the key, and ids, which are rights to join. */
     prctl(PR_SET_DUMPABLE, 0);
     signal(SIGPIPE, SIG_IGN);
+    /* The pool looks names up. One that is slow must not hold up the others. */
+    setenv("UV_THREADPOOL_SIZE", "32", 0);
     /* A rank takes up to three descriptors, so the usual 1,024 do not go far. */
     struct rlimit files;
     if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
@@ -188,15 +194,28 @@ int main(int argc, char **argv)
     prepare_process();
 
     struct sbn_error error;
+    const struct config *config = &daemon.server.config;
+    if (config_load(&daemon.server.config, daemon.config_path, &error)) {
+        log_error("%s", error.text);
+        return EXIT_FAILURE;
+    }
+    if (daemon.only_checks) {
+        config_print(config);
+        return EXIT_SUCCESS;
+    }
     status = start(&daemon, &error) ? EXIT_FAILURE : EXIT_SUCCESS;
     if (status == EXIT_SUCCESS) {
+        if (config->clustered)
+            log_info("peers reach this node at %s, bound to %s; the transport is %s",
+                     config->cluster.advertised, ADDRESS_TEXT(&config->cluster.listen),
+                     transport_name(config->cluster.transport));
         log_info("version " SBN_VERSION " is listening on %s", daemon.server.socket_path);
         uv_run(daemon.server.loop, UV_RUN_DEFAULT);
         uv_loop_close(daemon.server.loop);
     } else {
         log_error("%s", error.text);
     }
-    if (daemon.private_socket[0])
-        rmdir(daemon.private_directory);
+    if (daemon.is_private && daemon.server.socket_path)
+        remove_private_directory(daemon.server.socket_path);
     return status;
 }

@@ -1,27 +1,28 @@
-/* A group's worker process, from the daemon's side. */
+/* A worker process, from the daemon's side. */
 #pragma once
 
-#include "daemon/syncbnd/group.h"
+#include "daemon/common/board.h"
+#include "daemon/syncbnd/server.h"
 
-struct worker_events {
-    void (*ready)(struct group *group, int doorbell); /* the descriptor is only lent */
-    void (*ended)(struct group *group, const struct sbn_error *why);
-};
+/* Finds the program, and makes its environment. */
+sbn_status workers_prepare(struct server *server, struct sbn_error *error);
 
-/* Starts a worker on the members' segments. Returns NULL on failure. */
-struct worker *worker_start(struct group *group, struct worker_events events,
+/* The descriptors are only lent. It sets *due_at to 0 when the worker has news, or has ended.
+ * Returns NULL on failure. */
+struct worker *worker_start(struct server *server, const struct assignment *assignment,
+                            const int *segments, int doorbell, uint64_t *due_at,
                             struct sbn_error *error);
 
 /* The board outlasts the process. */
-const struct board *worker_board(const struct worker *worker);
-
-/* 0 once the process has ended. */
+struct board *worker_board(const struct worker *worker);
 int worker_pid(const struct worker *worker);
 
-/* The failure that the worker has published, if any. */
-sbn_status worker_verdict(const struct worker *worker, struct sbn_error *failure);
+/* Tells it to look at the board. */
+void worker_nudge(struct worker *worker);
 
-void worker_tell_departure(struct worker *worker, int rank, enum departure departure);
+/* NULL while it runs, and then how it ended, as in "was killed by signal 9". */
+const char *worker_fate(const struct worker *worker);
+bool worker_is_stopped(const struct worker *worker);
 
-/* Ends the process. No event follows, and the loop frees the rest. */
+/* Kills the process. The loop frees the rest. */
 void worker_release(struct worker *worker);

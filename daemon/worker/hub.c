@@ -6,48 +6,59 @@
 #include "proto/merge.h"
 #include "proto/segment_file.h"
 
-#include <sodium.h>
+#include <errno.h>
+#include <fcntl.h>
 #include <string.h>
+#include <sys/param.h>
 
-static void enrol(struct hub *hub)
+#define LOCK_PATIENCE (10 * SBN_SECOND)
+
+/* Whoever held it has been sent SIGKILL, but may still be writing. Passed descriptors share one
+ * open file, so only this kind of lock excludes anyone; closing the descriptor would drop it. */
+static sbn_status lock_segment(int descriptor, struct sbn_error *error)
 {
-    int size = hub->round.size;
-    uint8_t nonces[SBN_MAX_NODE_RANKS][sizeof hub->segments[0]->identity.nonce] = {{0}};
-    uint8_t roster[sizeof hub->segments[0]->membership.roster];
-    for (int rank = 0; rank < size; rank++)
-        memcpy(nonces[rank], hub->segments[rank]->identity.nonce, sizeof nonces[rank]);
-    crypto_generichash(roster, sizeof roster, (const uint8_t *)nonces, size * sizeof *nonces, NULL,
-                       0);
-    for (int rank = 0; rank < size; rank++) {
-        struct sbn_segment *segment = hub->segments[rank];
-        memcpy(segment->membership.roster, roster, sizeof roster);
-        segment->membership.rank = rank;
-        segment->membership.size = size;
-        sbn_store(&segment->membership.epoch, 1);
+    uint64_t deadline = sbn_now() + LOCK_PATIENCE;
+    struct flock whole = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
+    while (fcntl(descriptor, F_SETLK, &whole) != 0) {
+        if ((errno != EAGAIN && errno != EACCES) || sbn_now() > deadline)
+            return sbn_fail(error, SBN_ERR_DAEMON,
+                            "the worker cannot lock a rank's segment, which another process "
+                            "holds: %m");
+        sbn_sleep(SBN_MILLISECOND);
     }
+    return SBN_OK;
 }
 
 sbn_status hub_open(struct hub *hub, struct board *board, struct sbn_error *error)
 {
     hub->board = board;
-    hub->round.sequence = 1;
-    hub->round.host = board->host;
-    for (int rank = 0; rank < board->size; rank++) {
-        if (sbn_segment_map(WORKER_FIRST_SEGMENT + rank, &hub->segments[rank], error))
+    hub->size = (int)board->assignment.ranks;
+    uint64_t fewest = UINT64_MAX, most = 0;
+    for (int rank = 0; rank < hub->size; rank++) {
+        if (sbn_segment_map(WORKER_FIRST_SEGMENT + rank, &hub->segments[rank], error) ||
+            lock_segment(WORKER_FIRST_SEGMENT + rank, error))
             return error->status;
-        const struct sbn_segment *segment = hub->segments[rank];
-        uint64_t timeout = sbn_load(&segment->identity.timeout_ns);
-        hub->round.ranks[rank] = (struct attendance){
-            .pid = board->ranks[rank].pid,
-            .timeout_ns = timeout < SBN_LONGEST_TIMEOUT ? timeout : SBN_LONGEST_TIMEOUT,
-            .rejection = &segment->rejection,
-        };
-        hub->round.size++;
+        uint64_t replied = sbn_load(&hub->segments[rank]->worker.replied);
+        fewest = MIN(fewest, replied);
+        most = MAX(most, replied);
     }
-    if (sodium_init() < 0)
-        return sbn_fail(error, SBN_ERR_SYSTEM, "the worker cannot start libsodium");
-    enrol(hub);
+    board->worker.fewest_replies = fewest;
+    board->worker.most_replies = most;
     return SBN_OK;
+}
+
+void hub_resume(struct hub *hub, uint64_t sequence, bool replays)
+{
+    hub->sequence = sequence;
+    hub->replays = replays;
+    sbn_store(&hub->board->worker.exchanges, sequence - 1);
+    for (int rank = 0; rank < hub->size; rank++) {
+        struct sbn_segment *segment = hub->segments[rank];
+        hub->answered[rank] = sbn_load(&segment->worker.replied) == sequence;
+        sbn_announce_worker_sleep(segment, false);
+        /* The last worker may have died between publishing a reply and waking the rank. */
+        sbn_wake_rank(segment);
+    }
 }
 
 static void copy_header(struct sbn_header *copy, const struct sbn_header *shared)
@@ -58,29 +69,41 @@ static void copy_header(struct sbn_header *copy, const struct sbn_header *shared
     memcpy(copy->layer, shared->layer, copy->layer_length % SBN_LAYER_MAX);
 }
 
-static bool observe_rank(struct hub *hub, int rank, uint64_t now)
+static bool observe_departure(struct hub *hub, int rank)
+{
+    const struct sbn_segment *segment = hub->segments[rank];
+    struct attendance *at = &hub->ranks[rank];
+    uint8_t departure = sbn_load(&hub->board->orders.departures[rank]);
+    bool abandoned = sbn_load(&segment->rank.abandoned);
+    bool gpu_timed_out = sbn_load(&segment->rank.gpu_timed_out);
+    bool changed = departure != at->departure || abandoned != at->abandoned ||
+                   gpu_timed_out != at->gpu_timed_out;
+    at->departure = departure;
+    at->abandoned = abandoned;
+    at->gpu_timed_out = gpu_timed_out;
+    return changed;
+}
+
+static bool observe_post(struct hub *hub, int rank, uint64_t now)
 {
     struct sbn_segment *segment = hub->segments[rank];
-    struct attendance *at = &hub->round.ranks[rank];
-    uint64_t sequence = hub->round.sequence;
-
-    /* Before `posted`: a rank that posted and then went must not seem to have gone without. */
-    at->departure = sbn_load(&hub->board->ranks[rank].departure);
-    at->abandonment = sbn_load(&segment->rank.abandoned) ? &segment->abandonment : NULL;
-    at->gpu_timed_out = sbn_load(&segment->rank.gpu_timed_out);
-    if (at->posted)
-        return false;
-
+    struct attendance *at = &hub->ranks[rank];
     uint64_t posted = sbn_load(&segment->rank.posted);
-    /* After `posted`: with a post, this is the count that belongs to it. */
-    at->rejected = sbn_load(&segment->rank.rejected);
-    if (posted != sequence) {
-        at->out_of_turn = posted != sequence - 1;
-        return false;
+    /* After `posted`: with a post, this is the count that belongs to it. In a replay it may be a
+     * later one, but the counts have been compared before. */
+    uint64_t rejected = hub->replays ? 0 : sbn_load(&segment->rank.rejected);
+    bool changed = rejected != at->rejected;
+    at->rejected = rejected;
+    if (posted != hub->sequence && !(hub->answered[rank] && posted == hub->sequence + 1)) {
+        bool out_of_turn = posted != hub->sequence - 1;
+        changed |= out_of_turn != at->out_of_turn;
+        at->out_of_turn = out_of_turn;
+        return changed;
     }
     at->posted = true;
     at->posted_at = now;
-    copy_header(&at->request, &sbn_request_slot(segment, sequence)->header);
+    hub->posted++;
+    copy_header(&at->request, &sbn_request_slot(segment, hub->sequence)->header);
     uint64_t gpu = sbn_load(&segment->rank.gpu);
     hub->gpus_changed |= gpu != hub->gpus[rank];
     hub->gpus[rank] = gpu;
@@ -89,76 +112,110 @@ static bool observe_rank(struct hub *hub, int rank, uint64_t now)
 
 bool hub_observe(struct hub *hub, uint64_t now)
 {
-    bool news = false;
-    for (int rank = 0; rank < hub->round.size; rank++)
-        news |= observe_rank(hub, rank, now);
-    return news;
+    bool changed = false;
+    for (int rank = 0; rank < hub->size; rank++) {
+        /* In this order: a rank that posted and then went must not seem to have gone without. */
+        changed |= observe_departure(hub, rank);
+        if (!hub->ranks[rank].posted)
+            changed |= observe_post(hub, rank, now);
+    }
+    return changed;
+}
+
+/* Returns what the exchange is about, or NULL if the ranks do not agree on that. */
+static const struct sbn_header *find_agreement(const struct hub *hub)
+{
+    const struct sbn_header *request = &hub->ranks[0].request;
+    uint64_t count = 0;
+    for (int rank = 0; rank < hub->size; rank++) {
+        const struct attendance *at = &hub->ranks[rank];
+        if (!sbn_header_is_valid(&at->request) || !sbn_headers_agree(request, &at->request) ||
+            at->rejected != hub->ranks[0].rejected ||
+            __builtin_add_overflow(count, at->request.count, &count))
+            return NULL;
+        if (request->operation == SBN_OP_SIT_OUT)
+            request = &at->request;
+    }
+    return request;
+}
+
+bool hub_merge(const struct hub *hub, struct partial *total)
+{
+    const struct sbn_header *request = find_agreement(hub);
+    if (!request)
+        return false;
+    total->tag = hub->board->assignment.tag;
+    total->sequence = hub->sequence;
+    total->rejected = hub->ranks[0].rejected;
+    total->sender = hub->board->assignment.node;
+    total->spoiled = false;
+    sbn_merge_begin(&total->header, request);
+    for (int rank = 0; rank < hub->size; rank++)
+        sbn_merge_add(&total->header, total->payload, &hub->ranks[rank].request,
+                      sbn_request_slot(hub->segments[rank], hub->sequence)->payload);
+    return true;
 }
 
 static void publish_gpu_use(struct hub *hub)
 {
-    for (int rank = 0; rank < hub->round.size; rank++) {
+    const struct assignment *assignment = &hub->board->assignment;
+    bool uses_nccl = assignment->nodes > 1 && assignment->transport == TRANSPORT_NCCL;
+    for (int rank = 0; rank < hub->size; rank++) {
         if (!hub->gpus[rank])
             continue;
-        int users = 0;
-        for (int other = 0; other < hub->round.size; other++)
+        int users = uses_nccl && hub->gpus[rank] == sbn_gpu_digest(assignment->gpu);
+        for (int other = 0; other < hub->size; other++)
             users += hub->gpus[other] == hub->gpus[rank];
-        uint32_t use = users == 1 ? SBN_GPU_EXCLUSIVE : SBN_GPU_SHARED;
+        uint8_t use = users == 1 ? SBN_GPU_EXCLUSIVE : SBN_GPU_SHARED;
         sbn_store(&hub->segments[rank]->worker.gpu_use, use);
-        sbn_store(&hub->board->ranks[rank].gpu_use, use);
+        sbn_store(&hub->board->worker.gpu_use[rank], use);
     }
     hub->gpus_changed = false;
 }
 
-void hub_serve(struct hub *hub, const struct sbn_header *request)
+bool hub_reply(struct hub *hub, struct partial *total)
 {
-    struct round *round = &hub->round;
-    struct sbn_slot *total = &hub->total;
-    sbn_merge_begin(total, request);
-    for (int rank = 0; rank < round->size; rank++)
-        sbn_merge_add(total, &round->ranks[rank].request,
-                      sbn_request_slot(hub->segments[rank], round->sequence)->payload);
-    sbn_merge_finish(total);
+    struct sbn_header *header = &total->header;
+    if (total->spoiled || (header->operation == SBN_OP_MOMENTS && header->count == 1))
+        return false;
+    sbn_merge_finish(header, total->payload);
+    header->layer_length = 0;
 
     /* Before the replies, so that a rank that has its reply finds these up to date. */
     if (hub->gpus_changed)
         publish_gpu_use(hub);
-    sbn_store(&hub->board->waiting_since, 0);
-    sbn_store(&hub->board->exchanges, round->sequence);
+    sbn_store(&hub->board->worker.exchanges, hub->sequence);
 
-    size_t size = sbn_array_offset(total->header.channels, total->header.arrays) * sizeof(double);
-    for (int rank = 0; rank < round->size; rank++) {
+    size_t size = sbn_array_offset(header->channels, header->arrays) * sizeof(double);
+    for (int rank = 0; rank < hub->size; rank++) {
         struct sbn_segment *segment = hub->segments[rank];
-        memcpy(&segment->reply.header, &total->header, offsetof(struct sbn_header, layer));
-        memcpy(segment->reply.payload, total->payload, size);
-        sbn_publish_reply(segment, round->sequence);
-        round->ranks[rank].posted = false;
+        /* A rank may be reading a reply that is published. */
+        if (!hub->answered[rank]) {
+            memcpy(&segment->reply.header, header, offsetof(struct sbn_header, layer));
+            memcpy(segment->reply.payload, total->payload, size);
+            sbn_publish_reply(segment, hub->sequence);
+        }
+        hub->answered[rank] = false;
+        hub->ranks[rank].posted = false;
     }
-    round->sequence++;
-}
-
-void hub_fail(struct hub *hub, const struct sbn_error *failure)
-{
-    /* The board first: ranks that hear may all leave, and then the daemon ends this process. */
-    hub->board->failure = *failure;
-    sbn_store(&hub->board->failed, 1);
-    for (int rank = 0; rank < hub->round.size; rank++)
-        sbn_publish_failure(hub->segments[rank], failure);
+    hub->rejected = total->rejected;
+    hub->replays = false;
+    hub->posted = 0;
+    hub->sequence++;
+    return true;
 }
 
 void hub_announce_sleep(struct hub *hub, bool sleeps)
 {
-    for (int rank = 0; rank < hub->round.size; rank++)
+    for (int rank = 0; rank < hub->size; rank++)
         sbn_announce_worker_sleep(hub->segments[rank], sleeps);
 }
 
 bool hub_expects_silent_posts(const struct hub *hub)
 {
-    for (int rank = 0; rank < hub->round.size; rank++) {
-        const struct attendance *at = &hub->round.ranks[rank];
-        if (at->departure == PRESENT &&
-            sbn_may_post_silently(hub->segments[rank], hub->round.sequence - 1))
+    for (int rank = 0; rank < hub->size; rank++)
+        if (hub->ranks[rank].departure == PRESENT &&
+            sbn_may_post_silently(hub->segments[rank], hub->sequence - 1))
             return true;
-    }
     return false;
 }

@@ -2,26 +2,39 @@
  * copied and then checked, and the payload is only ever computed on. */
 #pragma once
 
-#include "daemon/worker/round.h"
+#include "daemon/common/board.h"
+#include "daemon/worker/partial.h"
 
 struct hub {
     struct board *board;
+    int size;
     struct sbn_segment *segments[SBN_MAX_NODE_RANKS];
     uint64_t gpus[SBN_MAX_NODE_RANKS];
     bool gpus_changed;
-    struct round round;
-    struct sbn_slot total;
+
+    uint64_t sequence; /* the exchange that it is gathering */
+    bool replays;      /* some rank of the group holds that reply already */
+    uint64_t rejected; /* every rank's count of bad calls at the last exchange */
+    int posted;
+    struct attendance ranks[SBN_MAX_NODE_RANKS];
+    bool answered[SBN_MAX_NODE_RANKS]; /* by an earlier worker */
 };
 
-/* Maps the segments that the worker started with, and enrols their ranks. `hub` starts as zeros. */
+/* Maps and locks the segments that the worker started with, and puts their reply counters on the
+ * board. `hub` starts as zeros. */
 sbn_status hub_open(struct hub *hub, struct board *board, struct sbn_error *error);
 
-/* Brings the round up to date. Returns whether a rank has posted since the last look. */
+void hub_resume(struct hub *hub, uint64_t sequence, bool replays);
+
+/* Brings `ranks` up to date. Returns whether anything has changed. */
 bool hub_observe(struct hub *hub, uint64_t now);
 
-/* Merges a round that is complete and sound, replies, and starts the next. */
-void hub_serve(struct hub *hub, const struct sbn_header *request);
+/* Merges the requests, once all are posted. Returns false if they are not fit for that. */
+bool hub_merge(const struct hub *hub, struct partial *total);
 
-void hub_fail(struct hub *hub, const struct sbn_error *failure);
+/* Finishes the whole group's total, replies, and starts the next exchange. Returns false if the
+ * total is not fit for that. */
+bool hub_reply(struct hub *hub, struct partial *total);
+
 void hub_announce_sleep(struct hub *hub, bool sleeps);
 bool hub_expects_silent_posts(const struct hub *hub);

@@ -1,16 +1,20 @@
-/* The worker polls while exchanges come, yielding in case cores are short. When they stop it sleeps
- * until a rank rings. A GPU cannot ring, so while one may post the worker only naps. */
+/* An exchange: the node's ranks post, their requests are merged, the transport makes that the whole
+ * group's total, and the ranks get it. One that is unfit at any point just stays where it is, for
+ * the coordinator to judge.
+ *
+ * The worker polls while exchanges come, yielding in case cores are short. When they stop it sleeps
+ * until a rank rings or the transport stirs. A GPU cannot ring, so while one may post it only naps.
+ */
 #include "daemon/worker/loop.h"
 
-#include "daemon/common/log.h"
-#include "daemon/common/wording.h"
-#include "proto/atomic.h"
+#include "daemon/worker/link.h"
+#include "daemon/worker/reporter.h"
+#include "proto/clock.h"
 
-#include <poll.h>
 #include <sched.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <sys/param.h>
-#include <sys/socket.h>
 
 #define POLL_FOR_HOSTS (1 * SBN_MILLISECOND)
 #define POLL_FOR_GPUS (10 * SBN_MILLISECOND)
@@ -21,8 +25,11 @@ enum { NAPS_PER_SILENCE = 128 };
 
 struct loop {
     struct hub *hub;
+    const struct transport *transport;
+    struct reporter reporter;
+    enum { GATHERING, CROSSING, UNFIT } stage;
+    struct partial *total;
     uint64_t last_news;
-    uint64_t stall_logged; /* the exchange that the log has named */
     bool announced_sleep;
 };
 
@@ -34,84 +41,90 @@ static void wake_up(struct loop *loop, uint64_t now)
     loop->announced_sleep = false;
 }
 
-/* Shows a wait to operators. Returns when to do so next. */
-static uint64_t report_wait(struct loop *loop, const struct judgement *judgement, uint64_t now)
+static void reply(struct loop *loop, uint64_t now)
 {
-    struct board *board = loop->hub->board;
-    const struct round *round = &loop->hub->round;
-    if (!judgement->request) {
-        sbn_store(&board->waiting_since, 0);
-        return SBN_NEVER;
-    }
-    for (int rank = 0; rank < round->size; rank++)
-        sbn_store(&board->ranks[rank].posted, round->sequence - !round->ranks[rank].posted);
-    board->awaited = *judgement->request;
-    sbn_store(&board->waiting_since, judgement->waiting_since);
-
-    if (loop->stall_logged == round->sequence)
-        return SBN_NEVER;
-    if (now - judgement->waiting_since < STALL_WARNING_AFTER)
-        return judgement->waiting_since + STALL_WARNING_AFTER;
-    struct sbn_error sentence = {0};
-    round_describe_wait(round, judgement->request, STALL_WARNING_AFTER, &sentence);
-    log_warning("group %s is stalled: %s", board->name, sentence.text);
-    loop->stall_logged = round->sequence;
-    return SBN_NEVER;
+    loop->stage = hub_reply(loop->hub, loop->total) ? GATHERING : UNFIT;
+    loop->reporter.outdated = true;
+    wake_up(loop, now);
 }
 
-/* Returns false if the daemon has gone. */
-static bool sleep_for(struct loop *loop, uint64_t longest)
+static sbn_status begin_exchange(struct loop *loop, uint64_t now, struct sbn_error *error)
 {
-    struct pollfd sources[] = {{.fd = WORKER_DOORBELL, .events = POLLIN},
-                               {.fd = WORKER_LINK, .events = POLLIN}};
-    struct timespec span = sbn_timespec(MIN(longest, SBN_LONGEST_TIMEOUT));
-    if (ppoll(sources, 2, &span, NULL) <= 0)
-        return true;
-    if (sources[0].revents) {
-        eventfd_t rings;
-        eventfd_read(WORKER_DOORBELL, &rings);
-        wake_up(loop, sbn_now());
+    if (!hub_merge(loop->hub, loop->total)) {
+        loop->stage = UNFIT;
+        return SBN_OK;
     }
-    char nudges[SBN_MAX_NODE_RANKS];
-    return !sources[1].revents || recv(WORKER_LINK, nudges, sizeof nudges, MSG_DONTWAIT) > 0;
+    if (!loop->transport) {
+        reply(loop, now);
+        return SBN_OK;
+    }
+    loop->stage = CROSSING;
+    return loop->transport->start(loop->total, error);
 }
 
-static bool rest(struct loop *loop, const struct judgement *judgement, uint64_t now)
+static sbn_status drive_transport(struct loop *loop, uint64_t now, struct sbn_error *error)
+{
+    const struct partial *total;
+    if (loop->transport->progress(&total, error))
+        return error->status;
+    if (total) {
+        memcpy(loop->total, total, partial_size(total));
+        reply(loop, now);
+    }
+    return SBN_OK;
+}
+
+static void rest(struct loop *loop, uint64_t now)
 {
     uint64_t silence = now - loop->last_news;
     bool only_nap = silence >= POLL_FOR_HOSTS && hub_expects_silent_posts(loop->hub);
     if (silence < (only_nap ? POLL_FOR_GPUS : POLL_FOR_HOSTS)) {
         sched_yield();
-        return true;
+        return;
     }
     if (!loop->announced_sleep) {
         /* A rank may have posted just before this, without ringing: look once more. */
         hub_announce_sleep(loop->hub, true);
         loop->announced_sleep = true;
-        return true;
+        return;
     }
-    uint64_t report_again_at = report_wait(loop, judgement, now);
-    uint64_t longest = sbn_time_left(MIN(judgement->judge_again_at, report_again_at), now);
-    if (only_nap)
+    int network = loop->transport ? loop->transport->prepare_to_sleep() : TRANSPORT_IS_IDLE;
+    if (network == TRANSPORT_HAS_WORK)
+        return;
+    uint64_t longest = sbn_time_left(reporter_deadline(&loop->reporter, loop->hub), now);
+    if (only_nap || network == TRANSPORT_NEEDS_NAPS)
         longest = MIN(longest, MIN(silence / NAPS_PER_SILENCE, LONGEST_NAP));
-    return sleep_for(loop, longest);
+    if (link_sleep(WORKER_DOORBELL, network, longest)) {
+        eventfd_t rings;
+        eventfd_read(WORKER_DOORBELL, &rings);
+        wake_up(loop, sbn_now());
+    }
 }
 
-void loop_run(struct hub *hub)
+sbn_status loop_run(struct hub *hub, const struct transport *transport, struct sbn_error *error)
 {
-    struct loop loop = {.hub = hub, .last_news = sbn_now()};
-    struct sbn_error failure;
+    static alignas(64) char room[PARTIAL_ROOM];
+    struct loop loop = {
+        .hub = hub, .transport = transport, .total = (void *)room, .last_news = sbn_now()};
     for (;;) {
-        uint64_t now = sbn_now();
-        if (hub_observe(hub, now))
+        uint64_t now = sbn_now(), sequence = hub->sequence;
+        link_echo(hub->board);
+        if (hub_observe(hub, now)) {
+            loop.reporter.outdated = true;
             wake_up(&loop, now);
-        struct judgement judgement = round_judge(&hub->round, now, &failure);
-        if (judgement.verdict == VERDICT_FAIL)
-            break;
-        if (judgement.verdict == VERDICT_MERGE)
-            hub_serve(hub, judgement.request);
-        else if (!rest(&loop, &judgement, now))
-            return;
+        }
+        if (loop.stage == GATHERING && hub->posted == hub->size &&
+            begin_exchange(&loop, now, error))
+            return error->status;
+        /* Looking at the network may take a system call, and early messages can wait. */
+        if (transport && (loop.stage == CROSSING || loop.announced_sleep) &&
+            drive_transport(&loop, now, error))
+            return error->status;
+        /* After a reply, what the hub knows is of the last exchange until it has looked again. */
+        if (hub->sequence != sequence)
+            continue;
+        if (reporter_update(&loop.reporter, hub, loop.stage == UNFIT, now))
+            link_nudge();
+        rest(&loop, now);
     }
-    hub_fail(hub, &failure);
 }

@@ -1,8 +1,8 @@
-/* The worker's one loop, which owns progress and deadlines. */
+/* The worker's one loop, which owns progress. */
 #pragma once
 
 #include "daemon/worker/hub.h"
+#include "daemon/worker/transport.h"
 
-/* Serves exchanges until the group fails, or the daemon goes. Ranks see the latter for themselves.
- */
-void loop_run(struct hub *hub);
+/* Serves exchanges until the transport fails. It is NULL for a group on one node. */
+sbn_status loop_run(struct hub *hub, const struct transport *transport, struct sbn_error *error);

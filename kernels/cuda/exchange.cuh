@@ -20,9 +20,8 @@ __device__ inline T load_fresh(const T *word)
 
 __device__ inline bool is_broken(const sbn_segment *segment)
 {
-    // No short circuit: the three loads cross the bus together.
-    return load_fresh(&segment->worker.failed) | load_fresh(&segment->rank.abandoned) |
-           load_fresh(&segment->rank.gpu_timed_out);
+    // No short circuit: the two loads cross the bus together.
+    return load_fresh(&segment->rank.abandoned) | load_fresh(&segment->rank.gpu_timed_out);
 }
 
 // For one thread.

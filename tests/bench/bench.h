@@ -23,3 +23,5 @@ const char *verdict(double figure, double target);
 bool bench_exchange(void);
 bool bench_kernels(void);
 bool bench_service(void);
+bool bench_coordinator(void);
+bool bench_nodes(void);

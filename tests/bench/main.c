@@ -11,8 +11,12 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         bool (*run)(void);
-    } parts[] = {
-        {"exchange", bench_exchange}, {"kernels", bench_kernels}, {"service", bench_service}};
+    } parts[] = {{"exchange", bench_exchange},
+                 {"kernels", bench_kernels},
+                 {"service", bench_service},
+                 {"coordinator", bench_coordinator},
+                 /* Last, since it moves this process to a network of its own. */
+                 {"nodes", bench_nodes}};
     setvbuf(stdout, NULL, _IOLBF, 0);
     daemon_start(NULL);
     bool succeeded = true;
@@ -26,6 +30,7 @@ int main(int argc, char **argv)
         ran += chosen;
     }
     if (ran == 0)
-        fprintf(stderr, "usage: %s [exchange] [kernels] [service]\n", argv[0]);
+        fprintf(stderr, "usage: %s [exchange] [kernels] [service] [coordinator] [nodes]\n",
+                argv[0]);
     return daemon_finish(NULL) == 0 && succeeded && ran > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }

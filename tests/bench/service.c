@@ -7,19 +7,11 @@
 #include "tests/support/raw_client.h"
 
 #include <math.h>
-#include <time.h>
+
 #include <unistd.h>
 
 enum { SETTLING_SECONDS = 4, IDLE_SECONDS = 5, KILLS = 21 };
 enum milestone { READY, RELEASED };
-
-static double cpu_seconds(pid_t pid)
-{
-    clockid_t clock;
-    struct timespec used;
-    EXPECT(clock_getcpuclockid(pid, &clock) == 0 && clock_gettime(clock, &used) == 0);
-    return (double)used.tv_sec + (double)used.tv_nsec / 1e9;
-}
 
 static void idle(struct rank *self)
 {

@@ -9,7 +9,7 @@ export TEST_SECONDS=460
 
 if [ $# = 0 ]; then
     tests/gpu-probe
-    exec tests/run.sh tests/gpu-streams tests/gpu-alone tests/gpu-values tests/gpu-bench \
+    exec tests/run.sh tests/gpu-streams tests/gpu-alone tests/gpu-values tests/gpu-nccl tests/gpu-bench \
         "./run memcheck" "./run synccheck" "./run racecheck"
 elif command -v compute-sanitizer >/dev/null; then
     exec compute-sanitizer --tool "$1" --target-processes application-only --error-exitcode 1 tests/gpu-alone

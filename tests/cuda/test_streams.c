@@ -312,26 +312,30 @@ static void a_timeout_writes_nan_and_names_the_absent_rank(struct rank *self)
     expect_nan_from_now_on(self, SYNCBN_ERR_TIMEOUT, PROCESS_NAME(self->job, 1));
 }
 
-static void a_kernel_gives_up_on_a_frozen_worker(struct rank *self)
+static void a_kernel_gives_up_on_a_frozen_daemon(struct rank *self)
 {
     warm_up(self);
     if (only_watches(self))
         return;
-    freeze((pid_t)json_number(daemon_group(), "worker_pid"));
+    freeze(test_daemon.pid);
     enqueue_many(self);
-    expect_nan_from_now_on(self, SYNCBN_ERR_TIMEOUT, "syncbnd-worker");
+    expect_nan_from_now_on(self, SYNCBN_ERR_TIMEOUT, "syncbnd is stopped");
 }
 
-static void a_polling_kernel_ends_when_the_worker_is_killed(struct rank *self)
+static void a_polling_kernel_outlasts_its_worker(struct rank *self)
 {
     warm_up(self);
-    if (only_watches(self))
-        return;
-    enqueue_many(self);
-    EVENTUALLY(json_at(daemon_group(), "waiting/layer"));
-    pid_t worker = (pid_t)json_number(daemon_group(), "worker_pid");
-    EXPECT(worker > 0 && kill(worker, SIGKILL) == 0);
-    expect_nan_from_now_on(self, SYNCBN_ERR_DAEMON, "killed by signal 9");
+    if (self->rank == 0)
+        enqueue_many(self);
+    for (int step = 0; self->rank == 1 && step < 40; step++) {
+        if (step % 10 == 0) {
+            EVENTUALLY(json_at(daemon_group(), "waiting/layer"));
+            pid_t worker = (pid_t)json_number(daemon_group(), "worker_pid");
+            EXPECT(worker > 0 && kill(worker, step % 20 ? SIGSTOP : SIGKILL) == 0);
+        }
+        EXPECT_OK(forward(self, NULL));
+    }
+    expect_done(self, 41);
 }
 
 static void a_replay_writes_nan_once_a_peer_has_gone(struct rank *self)
@@ -422,8 +426,8 @@ int main(void)
         SCENARIO(a_capture_cannot_hold_the_set_up, 1, 0),
         SCENARIO(ranks_that_share_a_gpu_wait_on_the_host_except_in_a_graph, 1, 0),
         SCENARIO(a_timeout_writes_nan_and_names_the_absent_rank, 1, 3),
-        SCENARIO(a_kernel_gives_up_on_a_frozen_worker, 1, 3),
-        SCENARIO(a_polling_kernel_ends_when_the_worker_is_killed, 1, 0),
+        SCENARIO(a_kernel_gives_up_on_a_frozen_daemon, 1, 3),
+        SCENARIO(a_polling_kernel_outlasts_its_worker, 1, 0),
         SCENARIO(a_replay_writes_nan_once_a_peer_has_gone, 1, 0),
         SCENARIO(plain_host_memory_is_refused_before_a_kernel_can_fault, 1, 0),
         SCENARIO(a_group_stays_on_its_device_and_leaves_the_current_one_alone, 2, 0),

@@ -12,70 +12,127 @@
 
 struct test_daemon test_daemon;
 
-const char *daemon_log(void)
+const char *daemon_log_of(const struct test_daemon *daemon)
 {
-    static char text[1 << 18];
-    ssize_t length = pread(test_daemon.log, text, sizeof text - 1, 0);
+    static char text[1 << 20];
+    ssize_t length = pread(daemon->log, text, sizeof text - 1, 0);
     text[length > 0 ? length : 0] = '\0';
     return text;
 }
 
-void daemon_restart(void)
+void daemon_set_up(struct test_daemon *daemon)
 {
-    size_t old = strlen(daemon_log());
-    test_daemon.pid =
-        start_program(test_daemon.log,
-                      (const char *[]){built("bin/syncbnd"), "--socket", test_daemon.socket, NULL});
-    EVENTUALLY(strstr(daemon_log() + old, "is listening") || !is_alive(test_daemon.pid));
-    EXPECT_TEXT(daemon_log() + old, "is listening");
+    *daemon = (struct test_daemon){.directory = "/tmp/syncbn-test-XXXXXX"};
+    EXPECT(mkdtemp(daemon->directory) && chmod(daemon->directory, 0755) == 0);
+    snprintf(daemon->socket, sizeof daemon->socket, "%s/syncbnd.sock", daemon->directory);
+    daemon->log = memfd_create("log", MFD_CLOEXEC);
+    EXPECT(daemon->log >= 0 && fcntl(daemon->log, F_SETFL, O_APPEND) == 0);
 }
 
-int daemon_start(void **state)
+void daemon_configure(struct test_daemon *daemon, const char *text)
 {
-    test_daemon = (struct test_daemon){.directory = "/tmp/syncbn-test-XXXXXX"};
-    EXPECT(mkdtemp(test_daemon.directory) && chmod(test_daemon.directory, 0755) == 0);
-    snprintf(test_daemon.socket, sizeof test_daemon.socket, "%s/syncbnd.sock",
-             test_daemon.directory);
-    setenv("SYNCBN_SOCKET", test_daemon.socket, 1);
-    test_daemon.log = memfd_create("log", MFD_CLOEXEC);
-    EXPECT(test_daemon.log >= 0 && fcntl(test_daemon.log, F_SETFL, O_APPEND) == 0);
-    daemon_restart();
-    return 0;
+    snprintf(daemon->config, sizeof daemon->config, "%s/syncbnd.conf", daemon->directory);
+    write_file(daemon->config, text, 0644);
 }
 
-int daemon_stop(int signal)
+static bool has_started(const struct test_daemon *daemon, off_t from)
 {
-    EXPECT(test_daemon.pid > 0);
+    static char text[1 << 14];
+    ssize_t length = pread(daemon->log, text, sizeof text - 1, from);
+    text[length > 0 ? length : 0] = '\0';
+    return strstr(text, "is listening");
+}
+
+void daemon_launch(struct test_daemon *daemon)
+{
+    off_t old = lseek(daemon->log, 0, SEEK_END);
+    const char *program = built("bin/syncbnd");
+    daemon->pid = fork_child();
+    if (daemon->pid == 0) {
+        if (daemon->prepare)
+            daemon->prepare(daemon);
+        become_program(daemon->log,
+                       (const char *[]){program, "--socket", daemon->socket,
+                                        *daemon->config ? "--config" : NULL, daemon->config, NULL});
+    }
+    EVENTUALLY(has_started(daemon, old) || !is_alive(daemon->pid));
+    if (!has_started(daemon, old))
+        expect_failed(__FILE__, __LINE__, "the daemon did not start: %s", daemon_log_of(daemon));
+}
+
+int daemon_end(struct test_daemon *daemon, int signal)
+{
+    EXPECT(daemon->pid > 0);
     /* In this order: a later SIGCONT could cancel the stop that the leak check waits for. */
-    kill(test_daemon.pid, SIGCONT);
-    kill(test_daemon.pid, signal);
-    int status = wait_for_child(test_daemon.pid);
-    test_daemon.pid = 0;
+    if (signal != SIGKILL)
+        kill(daemon->pid, SIGCONT);
+    kill(daemon->pid, signal);
+    int status = wait_for_child(daemon->pid);
+    daemon->pid = 0;
     return status;
 }
 
-int daemon_finish(void **state)
+bool daemon_tear_down(struct test_daemon *daemon)
 {
-    if (!test_daemon.pid)
-        daemon_restart();
+    if (!daemon->pid)
+        daemon_launch(daemon);
+    int status = daemon_end(daemon, SIGTERM);
+    if (*daemon->config)
+        unlink(daemon->config);
     /* A worker's sanitizer reports go to the same log. An empty directory shows a tidy exit. */
-    bool clean = daemon_stop(SIGTERM) == 0 && !strstr(daemon_log(), "Sanitizer") &&
-                 !strstr(daemon_log(), "runtime error") && rmdir(test_daemon.directory) == 0;
+    const char *log = daemon_log_of(daemon);
+    bool clean = status == 0 && !strstr(log, "Sanitizer") && !strstr(log, "runtime error") &&
+                 rmdir(daemon->directory) == 0;
     if (!clean)
-        fprintf(stderr, "# the daemon did not end cleanly:\n%s", daemon_log());
-    close(test_daemon.log);
-    return clean ? 0 : -1;
+        fprintf(stderr, "# the daemon did not end cleanly:\n");
+    if (!clean || getenv("TEST_SHOW_LOGS"))
+        fputs(log, stderr);
+    close(daemon->log);
+    return clean;
 }
 
-json_t *daemon_status(void)
+json_t *daemon_status_of(const struct test_daemon *daemon)
 {
     static json_t *status;
     json_decref(status);
-    const struct outcome *outcome = SYNCBNCTL("status", "--json");
+    const struct outcome *outcome = SYNCBNCTL("status", "--json", "--socket", daemon->socket);
     status = json_loads(outcome->output, 0, NULL);
     if (outcome->status != 0 || !status)
         expect_failed(__FILE__, __LINE__, "syncbnctl status gave: %s", outcome->output);
     return status;
+}
+
+int daemon_start(void **state)
+{
+    daemon_set_up(&test_daemon);
+    setenv("SYNCBN_SOCKET", test_daemon.socket, 1);
+    daemon_launch(&test_daemon);
+    return 0;
+}
+
+int daemon_finish(void **state)
+{
+    return daemon_tear_down(&test_daemon) ? 0 : -1;
+}
+
+int daemon_stop(int signal)
+{
+    return daemon_end(&test_daemon, signal);
+}
+
+void daemon_restart(void)
+{
+    daemon_launch(&test_daemon);
+}
+
+const char *daemon_log(void)
+{
+    return daemon_log_of(&test_daemon);
+}
+
+json_t *daemon_status(void)
+{
+    return daemon_status_of(&test_daemon);
 }
 
 json_t *daemon_group(void)

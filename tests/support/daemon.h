@@ -2,6 +2,7 @@
 #pragma once
 
 #include <jansson.h>
+#include <stdbool.h>
 #include <sys/types.h>
 
 struct test_daemon {
@@ -9,7 +10,20 @@ struct test_daemon {
     char directory[64];
     char socket[108];
     int log;
+    char config[108];                            /* empty for none */
+    void (*prepare)(const struct test_daemon *); /* if not NULL, runs in its process before it */
 };
+
+/* For any daemon. The calls further down are these, for `test_daemon`. */
+void daemon_set_up(struct test_daemon *daemon);
+void daemon_launch(struct test_daemon *daemon);
+int daemon_end(struct test_daemon *daemon, int signal);
+bool daemon_tear_down(struct test_daemon *daemon);
+const char *daemon_log_of(const struct test_daemon *daemon);
+json_t *daemon_status_of(const struct test_daemon *daemon);
+
+/* Gives it a configuration file, for its next launch. */
+void daemon_configure(struct test_daemon *daemon, const char *text);
 
 extern struct test_daemon test_daemon;
 

@@ -17,7 +17,7 @@ struct job *job_create(int size, const void *argument)
         mmap(NULL, sizeof *job, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     EXPECT(job != MAP_FAILED && size <= JOB_MAX_RANKS);
     *job = (struct job){.size = size, .timeout = 3600, .argument = argument};
-    EXPECT_OK(syncbn_new_id(job->id));
+    EXPECT_OK(syncbn_new_id_at(job->id, NULL));
     return job;
 }
 
@@ -37,6 +37,8 @@ static void start(struct job *job, int rank, rank_main *main, bool joins)
     job->pids[rank] = getpid();
     alarm(RANK_LIFETIME_SECONDS);
     expect_context("rank %d", rank);
+    if (job->sockets[rank])
+        setenv("SYNCBN_SOCKET", job->sockets[rank], 1);
     struct rank self = {job, rank, NULL};
     if (joins)
         EXPECT_OK(rank_join(&self));

@@ -13,10 +13,11 @@ struct job {
     int size;
     double timeout;
     const void *argument;
+    const char *sockets[JOB_MAX_RANKS]; /* where a rank's is NULL, it has the test's */
     pid_t pids[JOB_MAX_RANKS];
     bool killed[JOB_MAX_RANKS];
     int milestones[8];
-    double numbers[64];
+    double numbers[JOB_MAX_RANKS];
 };
 
 struct rank {

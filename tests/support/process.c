@@ -46,17 +46,28 @@ const char *built(const char *relative)
     return format_text(paths[turn++ % 4], PATH_MAX, "%s/../%s", dirname(self), relative);
 }
 
+_Noreturn void become_program(int output, const char *const *arguments)
+{
+    dup2(output, STDOUT_FILENO);
+    dup2(output, STDERR_FILENO);
+    execvp(arguments[0], (char *const *)arguments);
+    perror(arguments[0]);
+    _exit(127);
+}
+
 pid_t start_program(int output, const char *const *arguments)
 {
     pid_t pid = fork_child();
-    if (pid == 0) {
-        dup2(output, STDOUT_FILENO);
-        dup2(output, STDERR_FILENO);
-        execvp(arguments[0], (char *const *)arguments);
-        perror(arguments[0]);
-        _exit(127);
-    }
+    if (pid == 0)
+        become_program(output, arguments);
     return pid;
+}
+
+void write_file(const char *path, const char *text, mode_t mode)
+{
+    int file = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, mode);
+    EXPECT(file >= 0 && write(file, text, strlen(text)) == (ssize_t)strlen(text));
+    close(file);
 }
 
 const struct outcome *run_program(const char *const *arguments)
@@ -72,10 +83,9 @@ const struct outcome *run_program(const char *const *arguments)
     return &outcome;
 }
 
-/* Empty if the process is gone. */
-static const char *read_proc(pid_t pid, const char *name)
+const char *read_proc(pid_t pid, const char *name)
 {
-    static char text[8192];
+    static char text[1 << 16];
     FILE *file = fopen(TEXT("/proc/%d/%s", pid, name), "re");
     text[file ? fread(text, 1, sizeof text - 1, file) : 0] = '\0';
     if (file)
@@ -105,6 +115,14 @@ long proc_number(pid_t pid, const char *file, const char *key)
     const char *found = strstr(read_proc(pid, file), key);
     EXPECT(found);
     return strtol(found + strlen(key), NULL, 10);
+}
+
+double cpu_seconds(pid_t pid)
+{
+    clockid_t clock;
+    struct timespec used;
+    EXPECT(clock_getcpuclockid(pid, &clock) == 0 && clock_gettime(clock, &used) == 0);
+    return (double)used.tv_sec + (double)used.tv_nsec / 1e9;
 }
 
 void sleep_seconds(double seconds)

@@ -21,6 +21,11 @@ struct outcome {
 /* Starts a program with both output streams in `output`. The arguments end with NULL. */
 pid_t start_program(int output, const char *const *arguments);
 
+_Noreturn void become_program(int output, const char *const *arguments);
+
+/* The mode is for a new file. */
+void write_file(const char *path, const char *text, mode_t mode);
+
 /* The result lasts until the next call. */
 const struct outcome *run_program(const char *const *arguments);
 #define RUN(...) run_program((const char *[]){__VA_ARGS__, NULL})
@@ -33,9 +38,13 @@ void freeze(pid_t pid);
 bool is_alive(pid_t pid);
 bool is_asleep(pid_t pid);
 
+/* A file under /proc/PID, until the next call. Empty if the process is gone. */
+const char *read_proc(pid_t pid, const char *name);
+
 /* The number after `key` in a file under /proc/PID. */
 long proc_number(pid_t pid, const char *file, const char *key);
 
+double cpu_seconds(pid_t pid);
 void sleep_seconds(double seconds);
 double now_seconds(void);
 

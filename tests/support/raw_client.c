@@ -12,14 +12,15 @@
 void raw_connect(struct raw_client *client)
 {
     *client = (struct raw_client){.doorbell = -1};
-    EXPECT(!sbn_segment_create(PATIENCE, &client->segment_file, &client->segment, &client->error));
+    EXPECT(!sbn_segment_create(&client->segment_file, &client->segment, &client->error));
     EXPECT(!sbn_endpoint_connect(&client->daemon, sbn_socket_path(NULL), sbn_now() + PATIENCE,
                                  &client->error));
 }
 
 struct sbn_join raw_request(const char *id, int rank, int size)
 {
-    struct sbn_join join = {.rank = rank, .size = size, .timeout_ns = PATIENCE};
+    struct sbn_join join = {
+        .rank = rank, .size = size, .timeout_ns = PATIENCE, .time_left_ns = PATIENCE};
     format_text(join.id, sizeof join.id, "%s", id);
     return join;
 }
@@ -27,8 +28,12 @@ struct sbn_join raw_request(const char *id, int rank, int size)
 sbn_status raw_await(struct raw_client *client, enum sbn_message_type expected,
                      struct sbn_message *message)
 {
-    return sbn_endpoint_await(&client->daemon, expected, sbn_now() + PATIENCE, message,
-                              &client->error);
+    do {
+        if (sbn_endpoint_next(&client->daemon, sbn_now() + PATIENCE, message, &client->error) !=
+            SBN_RECEIVED)
+            return client->error.status;
+    } while (message->type == SBN_MESSAGE_NOTICE);
+    return sbn_endpoint_expect(&client->daemon, expected, message, &client->error);
 }
 
 sbn_status raw_join(struct raw_client *client, const char *id, int rank, int size)
@@ -43,12 +48,17 @@ sbn_status raw_join(struct raw_client *client, const char *id, int rank, int siz
     return status;
 }
 
-bool raw_exchange(struct raw_client *client, const struct sbn_header *header)
+uint64_t raw_post(struct raw_client *client, const struct sbn_header *header)
 {
     uint64_t sequence = client->segment->rank.posted + 1;
     sbn_request_slot(client->segment, sequence)->header = *header;
     sbn_post(client->segment, sequence, client->doorbell);
-    return sbn_await_reply(client->segment, sequence, sbn_now() + PATIENCE);
+    return sequence;
+}
+
+bool raw_exchange(struct raw_client *client, const struct sbn_header *header)
+{
+    return sbn_await_reply(client->segment, raw_post(client, header), sbn_now() + PATIENCE);
 }
 
 void raw_close(struct raw_client *client)

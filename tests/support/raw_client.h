@@ -21,7 +21,10 @@ sbn_status raw_await(struct raw_client *client, enum sbn_message_type expected,
                      struct sbn_message *message);
 sbn_status raw_join(struct raw_client *client, const char *id, int rank, int size);
 
-/* Posts `header` as the next exchange. Returns whether a reply came. */
+/* Posts `header` as the next exchange, and returns its number. */
+uint64_t raw_post(struct raw_client *client, const struct sbn_header *header);
+
+/* Also waits. Returns whether a reply came. */
 bool raw_exchange(struct raw_client *client, const struct sbn_header *header);
 
 void raw_close(struct raw_client *client);

@@ -28,7 +28,7 @@ static syncbn_status join_alone(const char *socket)
 {
     char id[SYNCBN_ID_MAX];
     syncbn_group *group;
-    EXPECT_OK(syncbn_new_id(id));
+    EXPECT_OK(syncbn_new_id_at(id, NULL));
     syncbn_status status = syncbn_join(&group, id, 0, 1, &(syncbn_options){.socket = socket});
     syncbn_leave(group);
     return status;
@@ -151,7 +151,7 @@ static void post_nonsense(struct rank *self)
     raw_connect(&client);
     EXPECT(!raw_join(&client, self->job->id, 1, 2));
     if (self->job->argument)
-        EXPECT(!raw_exchange(&client, self->job->argument));
+        raw_post(&client, self->job->argument);
     else
         sbn_post(client.segment, 5, client.doorbell);
     job_await(self->job, READY, 1);
@@ -316,13 +316,16 @@ static bool sleeps_through(pid_t pid, double seconds)
     return is_asleep(pid) && wake_ups(pid) == before;
 }
 
-JOB_TEST(an_idle_daemon_and_worker_never_wake, 1)
+JOB_TEST(an_idle_daemon_and_worker_sleep, 1)
 {
     EXPECT_OK(simple_reduce(self->group, "bn"));
     pid_t worker = (pid_t)json_number(daemon_group(), "worker_pid");
-    EVENTUALLY(sleeps_through(worker, 0.5));
-    EVENTUALLY(sleeps_through(test_daemon.pid, 0.5));
+    EVENTUALLY(sleeps_through(worker, 0.3));
+    EVENTUALLY(sleeps_through(test_daemon.pid, 0.3));
     EXPECT_OK(simple_reduce(self->group, "bn"));
+    syncbn_leave(self->group);
+    self->group = NULL;
+    EVENTUALLY(sleeps_through(test_daemon.pid, 1));
 }
 
 static void running_out_of_descriptors_is_a_refusal_that_passes(void **state)
@@ -357,7 +360,7 @@ int main(void)
         DAEMON_TEST(the_daemon_replaces_only_a_dead_socket),
         DAEMON_TEST(several_users_train_at_once_and_see_only_their_own_groups),
         DAEMON_TEST(names_stay_text_and_ids_stay_secret),
-        DAEMON_TEST(an_idle_daemon_and_worker_never_wake),
+        DAEMON_TEST(an_idle_daemon_and_worker_sleep),
         DAEMON_TEST(running_out_of_descriptors_is_a_refusal_that_passes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

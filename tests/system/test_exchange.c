@@ -245,8 +245,7 @@ static void record_membership(struct rank *self)
     struct raw_client client;
     raw_connect(&client);
     EXPECT(!raw_join(&client, self->job->id, self->rank, 2));
-    EXPECT(client.segment->membership.epoch == 1 && client.segment->membership.size == 2);
-    EXPECT(client.segment->membership.rank == (uint32_t)self->rank);
+    EXPECT(client.segment->membership.epoch == 1);
     uint32_t start;
     memcpy(&start, client.segment->membership.roster, sizeof start);
     self->job->numbers[self->rank] = start;

@@ -168,7 +168,8 @@ static void wait_for_rank_two(struct rank *self)
 
 static void wait_for_joiners(struct rank *self)
 {
-    EXPECT_ERROR(rank_join(self), SYNCBN_ERR_TIMEOUT, "ranks 0, 2-3 of 4 did not join within 12 s");
+    EXPECT_ERROR(rank_join(self), SYNCBN_ERR_TIMEOUT, "ranks 0, 2-3 of 4 did not join within 12 s",
+                 "names no coordinator");
     EXPECT(!self->group);
 }
 
@@ -259,68 +260,32 @@ static void a_death_while_forming_fails_those_who_wait(void **state)
     assert_true(job_finish(job));
 }
 
-/* Rank 0 is asleep in an exchange when it happens, and rank 1 comes afterwards. */
-static void lose_the_service(struct rank *self)
+static void outwait_a_frozen_daemon(struct rank *self)
 {
-    if (self->rank == 1)
-        job_await(self->job, DONE, 1);
-    EXPECT_ERROR(simple_reduce(self->group, "bn"), SYNCBN_ERR_DAEMON, self->job->argument,
-                 test_daemon.socket);
-    finish_together(self, 2);
-}
-
-static struct job *start_waiting_job(const char *cause)
-{
-    struct job *job = job_create(2, cause);
-    job_start(job, lose_the_service);
-    EVENTUALLY(json_at(daemon_group(), "waiting/layer"));
-    return job;
-}
-
-static void a_killed_worker_fails_its_group_alone(void **state)
-{
-    struct job *job = start_waiting_job("was killed by signal 9");
-    pid_t worker = (pid_t)json_number(daemon_group(), "worker_pid");
-    struct job *bystander = job_create(2, NULL);
-    job_start(bystander, carry_on_when_released);
-    job_await(bystander, READY, 2);
-    assert_true(worker > 0 && kill(worker, SIGKILL) == 0);
-    assert_true(job_finish(job));
-    job_reach(bystander, RELEASED);
-    assert_true(job_finish(bystander));
-}
-
-static void a_daemon_that_goes_ends_every_wait_and_its_workers(void **state)
-{
-    for (int killed = 0; killed < 2; killed++) {
-        struct job *job = start_waiting_job(killed ? "has gone" : "was stopped");
-        pid_t worker = (pid_t)json_number(daemon_group(), "worker_pid");
-        daemon_stop(killed ? SIGKILL : SIGTERM);
-        assert_true(job_finish(job));
-        EVENTUALLY(!is_alive(worker));
-        daemon_restart();
+    if (self->rank == 1) {
+        job_reach(self->job, READY);
+        pause();
     }
-}
-
-static void outwait_a_frozen_worker(struct rank *self)
-{
-    freeze((pid_t)json_number(daemon_group(), "worker_pid"));
+    job_await(self->job, READY, 1);
+    freeze(test_daemon.pid);
     EXPECT_ERROR(simple_reduce(self->group, "bn"), SYNCBN_ERR_TIMEOUT, test_daemon.socket,
-                 "within 1 s", "syncbnd-worker");
+                 "within 1 s", "syncbnd is stopped");
     expect_sticky(self, SYNCBN_ERR_TIMEOUT);
+    job_reach(self->job, DONE);
 }
 
-static void a_frozen_worker_or_daemon_cannot_hold_a_rank_for_ever(void **state)
+static void a_frozen_daemon_cannot_hold_a_rank_for_ever(void **state)
 {
-    struct job *job = job_create(1, NULL);
+    struct job *job = job_create(2, NULL);
     job->timeout = 1;
-    job_start(job, outwait_a_frozen_worker);
+    job_start(job, outwait_a_frozen_daemon);
+    job_await(job, DONE, 1);
+    job_kill(job, 1);
+    assert_true(job_finish(job));
+
     syncbn_group *group;
     char id[SYNCBN_ID_MAX];
-    assert_true(job_finish(job));
-
-    freeze(test_daemon.pid);
-    EXPECT_OK(syncbn_new_id(id));
+    EXPECT_OK(syncbn_new_id_at(id, NULL));
     EXPECT_ERROR(syncbn_join(&group, id, 0, 1, &(syncbn_options){.timeout = 0.1}),
                  SYNCBN_ERR_TIMEOUT, test_daemon.socket, "did not answer");
 }
@@ -405,9 +370,7 @@ int main(void)
         DAEMON_TEST(a_wrong_size_or_a_taken_rank_is_refused_and_disturbs_nobody),
         DAEMON_TEST(a_join_that_times_out_tells_of_a_refused_rank),
         DAEMON_TEST(a_death_while_forming_fails_those_who_wait),
-        DAEMON_TEST(a_killed_worker_fails_its_group_alone),
-        DAEMON_TEST(a_daemon_that_goes_ends_every_wait_and_its_workers),
-        DAEMON_TEST(a_frozen_worker_or_daemon_cannot_hold_a_rank_for_ever),
+        DAEMON_TEST(a_frozen_daemon_cannot_hold_a_rank_for_ever),
         DAEMON_TEST(an_abort_ends_a_wait_and_tells_the_others_why),
         DAEMON_TEST(a_batch_of_the_wrong_width_fails_the_other_ranks_at_once),
         DAEMON_TEST(a_rank_cannot_make_up_for_a_bad_call_with_its_next),

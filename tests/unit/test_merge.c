@@ -28,13 +28,13 @@ static void post(int rank, uint64_t sequence)
 
 static uint64_t merged_bits(uint64_t sequence)
 {
-    sbn_merge_begin(&total, &sbn_request_slot(&segments[0], sequence)->header);
+    sbn_merge_begin(&total.header, &sbn_request_slot(&segments[0], sequence)->header);
     for (int rank = 0; rank < RANKS; rank++) {
         const struct sbn_slot *slot = sbn_request_slot(&segments[rank], sequence);
         assert_true(sbn_header_is_valid(&slot->header));
-        sbn_merge_add(&total, &slot->header, slot->payload);
+        sbn_merge_add(&total.header, total.payload, &slot->header, slot->payload);
     }
-    sbn_merge_finish(&total);
+    sbn_merge_finish(&total.header, total.payload);
     uint64_t hash = total.header.count;
     for (int array = 0; array < SBN_MAX_ARRAYS; array++) {
         for (int c = 0; c < CHANNELS; c++) {

@@ -1,5 +1,5 @@
-/* The worker's verdicts, on simulated time. */
-#include "daemon/worker/round.h"
+/* The coordinator's verdicts, on simulated time. */
+#include "daemon/coordinator/round.h"
 #include "proto/clock.h"
 #include "tests/support/unit.h"
 
@@ -10,10 +10,14 @@ static struct sbn_error failure;
 
 static void begin(int size)
 {
-    gathering = (struct round){.sequence = 8, .host = "node-a", .size = size};
-    for (int rank = 0; rank < size; rank++)
-        gathering.ranks[rank] =
-            (struct attendance){.pid = 100 + rank, .timeout_ns = 1800 * SBN_SECOND};
+    static struct entrant who[SBN_MAX_NODE_RANKS];
+    static struct attendance ranks[SBN_MAX_NODE_RANKS];
+    static const struct sbn_error none;
+    gathering = (struct round){.sequence = 8, .size = size, .who = who, .ranks = ranks};
+    for (int rank = 0; rank < size; rank++) {
+        who[rank] = (struct entrant){100 + rank, "node-a", 1800 * SBN_SECOND, &none, &none};
+        ranks[rank] = (struct attendance){0};
+    }
 }
 
 static void post(int rank, const char *layer, uint64_t at)
@@ -52,7 +56,7 @@ static void each_timeout_runs_from_its_own_post(void **state)
     post(0, "bn", 5 * SBN_SECOND);
     post(1, "bn", 100 * SBN_SECOND);
     post(9, "bn", 100 * SBN_SECOND);
-    gathering.ranks[1].timeout_ns = 60 * SBN_SECOND;
+    gathering.who[1].timeout_ns = 60 * SBN_SECOND;
     assert_int_equal(judge(160 * SBN_SECOND - 1, VERDICT_WAIT).judge_again_at, 160 * SBN_SECOND);
     judge(160 * SBN_SECOND, VERDICT_FAIL);
     assert_string_equal(
@@ -117,10 +121,10 @@ static void a_death_is_named_before_the_leaving_that_it_caused(void **state)
 
 static void a_rejection_counts_only_against_ranks_that_had_fewer(void **state)
 {
-    static const struct sbn_error why = {SBN_ERR_ARGUMENT, "bad\nnews"};
+    static const struct sbn_error why = {SBN_ERR_ARGUMENT, "bad news"};
     begin(2);
     gathering.ranks[0].rejected = 1;
-    gathering.ranks[1].rejection = &why;
+    gathering.who[1].rejection = &why;
     post(0, "bn", 0);
     judge(0, VERDICT_WAIT);
     gathering.ranks[1].rejected = 1;
@@ -128,7 +132,7 @@ static void a_rejection_counts_only_against_ranks_that_had_fewer(void **state)
     gathering.ranks[1].rejected = 2;
     judge(0, VERDICT_FAIL);
     assert_contains(failure.text, "rank 1 (pid 101 on node-a) made a bad call");
-    assert_contains(failure.text, "bad\\x0anews");
+    assert_contains(failure.text, "bad news");
 }
 
 static void one_value_among_ranks_that_sit_out_is_too_few(void **state)

@@ -35,8 +35,8 @@ typedef enum {
     SYNCBN_ERR_LIMIT,    /* a size is past a limit */
     SYNCBN_ERR_STATE,    /* the call is out of order, or in a forked child */
     SYNCBN_ERR_SYSTEM,   /* out of memory, descriptors or threads */
-    SYNCBN_ERR_DAEMON,   /* the daemon cannot be reached, or has gone */
-    SYNCBN_ERR_VERSION,  /* the daemon cannot serve this library's protocol */
+    SYNCBN_ERR_DAEMON,   /* the daemon cannot be reached, or cannot keep a worker running */
+    SYNCBN_ERR_VERSION,  /* the library and the daemons have no protocol in common */
     SYNCBN_ERR_REFUSED,  /* the rank is taken, or the group has another size */
     SYNCBN_ERR_MISMATCH, /* ranks asked for different things */
     SYNCBN_ERR_TOO_FEW,  /* the whole group holds one value a channel */
@@ -45,6 +45,7 @@ typedef enum {
     SYNCBN_ERR_ABORTED,  /* this rank called syncbn_abort */
     SYNCBN_ERR_PROTOCOL, /* a malformed message or segment */
     SYNCBN_ERR_CUDA,     /* a CUDA call failed, or this build has no CUDA */
+    SYNCBN_ERR_NETWORK,  /* the nodes cannot reach or trust each other, or the transport failed */
 } syncbn_status;
 
 /* This thread's last failure, as a sentence. It is valid until the thread's next failure. */
@@ -63,8 +64,14 @@ typedef struct {
     uint64_t reserved[8];
 } syncbn_options;
 
-/* Makes a group's id, for one process to hand to the others. Whoever knows it may join. */
+/* Makes a group's id, for one process to hand to the others. Whoever knows it may join. If this
+ * node's daemon is part of a cluster, the id names it as the coordinator, and works on every node.
+ * Otherwise, or with no daemon running, the id is for one node. */
 syncbn_status syncbn_new_id(char id[SYNCBN_ID_MAX]);
+
+/* The same, without asking a daemon. `coordinator` is the HOST:PORT of any daemon in the cluster,
+ * or NULL for a group on one node. */
+syncbn_status syncbn_new_id_at(char id[SYNCBN_ID_MAX], const char *coordinator);
 
 /* Returns when all `size` ranks have joined. `options` may be NULL. On failure, *group is NULL. */
 syncbn_status syncbn_join(syncbn_group **group, const char *id, int rank, int size,
@@ -77,6 +84,19 @@ syncbn_status syncbn_join_env(syncbn_group **group);
 int syncbn_rank(const syncbn_group *group);
 int syncbn_size(const syncbn_group *group);
 
+/* Subgroups. These are collective in `parent`, and return when this rank's subgroup has formed. Its
+ * ranks keep their order, and it has the parent's options. It is a group like any other, and may
+ * outlive the parent. On failure, *subgroup is NULL. */
+
+/* Ranks with the same colour go together. A negative one succeeds with no subgroup. */
+syncbn_status syncbn_split(syncbn_group *parent, int colour, syncbn_group **subgroup);
+
+/* Each `size` consecutive ranks go together. It must divide the parent's size; 0 means all. */
+syncbn_status syncbn_split_consecutive(syncbn_group *parent, int size, syncbn_group **subgroup);
+
+/* The ranks of each node go together. */
+syncbn_status syncbn_split_by_node(syncbn_group *parent, syncbn_group **subgroup);
+
 /* Waits for the CUDA work that the group has enqueued, and returns the group's failure, if any. */
 syncbn_status syncbn_check(syncbn_group *group);
 
@@ -85,7 +105,8 @@ syncbn_status syncbn_check(syncbn_group *group);
 void syncbn_abort(syncbn_group *group, const char *reason);
 
 /* Waits for the group's CUDA work and frees the group, which may be NULL. Other ranks fail only if
- * they go on to an exchange that this one never posted. */
+ * they go on to an exchange that this one never posted. If a daemon is down, it waits up to 5 s for
+ * the others to get this rank's last reply too. */
 void syncbn_leave(syncbn_group *group);
 
 /* Exchanges

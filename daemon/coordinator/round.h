@@ -1,31 +1,21 @@
-/* The exchange that a worker is gathering, and the verdict on it. No I/O: what the worker has seen
- * and the time go in, and a decision comes out. */
+/* One exchange of a whole group, and the verdict on it. No I/O: what the nodes have reported and
+ * the time go in, and a decision comes out. */
 #pragma once
 
-#include "daemon/common/board.h"
+#include "daemon/common/epoch.h"
 
-struct attendance {
+struct entrant {
     int pid;
+    const char *host;
     uint64_t timeout_ns;
-
-    enum departure departure;
-    bool gpu_timed_out;
-    uint64_t rejected;
-    /* These point into the rank's segment. */
-    const struct sbn_error *abandonment; /* NULL unless the rank has given up */
-    const struct sbn_error *rejection;
-
-    bool out_of_turn; /* it posted a number other than this exchange's or the last */
-    bool posted;
-    uint64_t posted_at;
-    struct sbn_header request; /* a copy, not yet checked */
+    const struct sbn_error *abandonment, *rejection; /* its node's */
 };
 
 struct round {
     uint64_t sequence;
-    const char *host;
     int size;
-    struct attendance ranks[SBN_MAX_NODE_RANKS];
+    struct entrant *who;
+    struct attendance *ranks;
 };
 
 enum verdict { VERDICT_WAIT, VERDICT_MERGE, VERDICT_FAIL };

@@ -1,4 +1,4 @@
-#include "daemon/worker/round.h"
+#include "daemon/coordinator/round.h"
 
 #include "daemon/common/wording.h"
 #include "proto/merge.h"
@@ -9,12 +9,7 @@
 /* A disagreement is reported once all have posted, so that it names every side, or after this. */
 #define DISAGREEMENT_PATIENCE (100 * SBN_MILLISECOND)
 
-enum { MOST_NAMED = 4 };
-
-static bool is_gone(const struct attendance *rank)
-{
-    return rank->departure != PRESENT || rank->abandonment || rank->gpu_timed_out;
-}
+enum { MOST_NAMED = 4, MOST_SIDES = 32 };
 
 static bool is_waiting(const struct attendance *rank)
 {
@@ -25,7 +20,7 @@ static void begin_with_rank(const struct round *round, int rank, sbn_status stat
                             struct sbn_error *failure)
 {
     *failure = (struct sbn_error){.status = status};
-    append_process(failure, rank, round->ranks[rank].pid, round->host);
+    append_process(failure, rank, round->who[rank].pid, round->who[rank].host);
 }
 
 static void append_waiters(const struct round *round, struct sbn_error *sentence)
@@ -39,9 +34,8 @@ static void append_waiters(const struct round *round, struct sbn_error *sentence
 
 static void append_foreign(struct sbn_error *sentence, const struct sbn_error *foreign)
 {
-    struct sbn_error copy;
-    sbn_error_import(&copy, foreign);
-    sbn_error_append(sentence, ": %s", copy.text);
+    if (foreign->status)
+        sbn_error_append(sentence, ": %s", foreign->text);
 }
 
 static bool find_malformed(const struct round *round, struct sbn_error *failure)
@@ -63,19 +57,21 @@ static bool find_rejection(const struct round *round, const struct sbn_header *r
                            struct sbn_error *failure)
 {
     uint64_t fewest = UINT64_MAX;
-    for (int rank = 0; rank < round->size; rank++)
-        if (round->ranks[rank].posted && round->ranks[rank].rejected < fewest)
-            fewest = round->ranks[rank].rejected;
+    int worst = 0;
     for (int rank = 0; rank < round->size; rank++) {
-        if (round->ranks[rank].rejected <= fewest)
-            continue;
-        begin_with_rank(round, rank, SBN_ERR_PEER, failure);
-        sbn_error_append(failure, " made a bad call in place of ");
-        append_request(failure, request);
-        append_foreign(failure, round->ranks[rank].rejection);
-        return true;
+        const struct attendance *at = &round->ranks[rank];
+        if (at->posted)
+            fewest = MIN(fewest, at->rejected);
+        if (at->rejected > round->ranks[worst].rejected)
+            worst = rank;
     }
-    return false;
+    if (round->ranks[worst].rejected <= fewest)
+        return false;
+    begin_with_rank(round, worst, SBN_ERR_PEER, failure);
+    sbn_error_append(failure, " made a bad call in place of ");
+    append_request(failure, request);
+    append_foreign(failure, round->who[worst].rejection);
+    return true;
 }
 
 /* Ranks that left may only be following one that died or gave up, so those are named first. */
@@ -86,7 +82,7 @@ static int first_missing_for_good(const struct round *round)
         const struct attendance *at = &round->ranks[rank];
         if (at->posted || !is_gone(at))
             continue;
-        if (at->departure != LEFT || at->abandonment || at->gpu_timed_out)
+        if (at->departure != LEFT || at->abandoned || at->gpu_timed_out)
             return rank;
         leaver = leaver < 0 ? rank : leaver;
     }
@@ -101,8 +97,8 @@ static bool find_departure(const struct round *round, const struct sbn_header *r
         return false;
     const struct attendance *at = &round->ranks[rank];
     const char *deed = at->departure == LEFT ? "left" : "exited or was killed";
-    if (at->abandonment || at->gpu_timed_out)
-        deed = at->abandonment ? "gave up" : "timed out on its GPU";
+    if (at->abandoned || at->gpu_timed_out)
+        deed = at->abandoned ? "gave up" : "timed out on its GPU";
     uint64_t done = round->sequence - 1;
     begin_with_rank(round, rank, SBN_ERR_PEER, failure);
     sbn_error_append(failure, " %s after %" PRIu64 " exchange%s, but ", deed, done,
@@ -110,8 +106,8 @@ static bool find_departure(const struct round *round, const struct sbn_header *r
     append_waiters(round, failure);
     sbn_error_append(failure, " went on to ");
     append_request(failure, request);
-    if (at->abandonment)
-        append_foreign(failure, at->abandonment);
+    if (at->abandoned)
+        append_foreign(failure, round->who[rank].abandonment);
     return true;
 }
 
@@ -125,11 +121,11 @@ static void describe_disagreement(const struct round *round, struct sbn_error *f
     sbn_error_set(failure, SBN_ERR_MISMATCH, "the ranks disagree at exchange %" PRIu64,
                   round->sequence);
     struct rank_set named = {0};
-    for (int first = 0; first < round->size; first++) {
+    for (int first = 0, sides = 0; first < round->size && sides < MOST_SIDES; first++) {
         const struct sbn_header *request = &round->ranks[first].request;
-        if (named.has[first] || !takes_part(&round->ranks[first]))
+        if (rank_set_has(&named, first) || !takes_part(&round->ranks[first]))
             continue;
-        sbn_error_append(failure, named.count ? "; " : ": ");
+        sbn_error_append(failure, sides++ ? "; " : ": ");
         struct rank_set side = {0};
         for (int rank = first; rank < round->size; rank++) {
             if (takes_part(&round->ranks[rank]) &&
@@ -197,18 +193,18 @@ void round_describe_wait(const struct round *round, const struct sbn_header *req
         }
         if (named++)
             sbn_error_append(sentence, ", ");
-        append_process(sentence, rank, round->ranks[rank].pid, round->host);
+        append_process(sentence, rank, round->who[rank].pid, round->who[rank].host);
     }
-    if (unnamed.count) {
+    if (rank_set_count(&unnamed)) {
         sbn_error_append(sentence, " and ");
         append_ranks(sentence, &unnamed);
     }
 }
 
 /* Returns the waiting rank whose timeout runs out first, or NULL if none waits. */
-static const struct attendance *survey(const struct round *round, struct judgement *judgement)
+static const struct entrant *survey(const struct round *round, struct judgement *judgement)
 {
-    const struct attendance *most_pressed = NULL;
+    const struct entrant *most_pressed = NULL;
     for (int rank = 0; rank < round->size; rank++) {
         const struct attendance *at = &round->ranks[rank];
         if (!at->posted)
@@ -218,9 +214,9 @@ static const struct attendance *survey(const struct round *round, struct judgeme
         if (!is_waiting(at))
             continue;
         judgement->waiting_since = MIN(judgement->waiting_since, at->posted_at);
-        if (at->posted_at + at->timeout_ns < judgement->judge_again_at) {
-            judgement->judge_again_at = at->posted_at + at->timeout_ns;
-            most_pressed = at;
+        if (at->posted_at + round->who[rank].timeout_ns < judgement->judge_again_at) {
+            judgement->judge_again_at = at->posted_at + round->who[rank].timeout_ns;
+            most_pressed = &round->who[rank];
         }
     }
     return most_pressed;
@@ -232,7 +228,7 @@ struct judgement round_judge(const struct round *round, uint64_t now, struct sbn
     if (find_malformed(round, failure))
         return failed;
     struct judgement judgement = {VERDICT_MERGE, NULL, SBN_NEVER, SBN_NEVER};
-    const struct attendance *most_pressed = survey(round, &judgement);
+    const struct entrant *most_pressed = survey(round, &judgement);
     const struct sbn_header *request = judgement.request;
 
     if (judgement.verdict == VERDICT_MERGE) {

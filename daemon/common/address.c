@@ -1,0 +1,71 @@
+#include "daemon/common/address.h"
+
+#include <arpa/inet.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { V4_AT = 12 };
+static const uint8_t v4_prefix[V4_AT] = {[10] = 0xff, [11] = 0xff};
+
+struct address address_from_socket(const struct sockaddr *socket)
+{
+    struct address address = {{0}, 0};
+    union socket_address copy;
+    if (socket->sa_family == AF_INET) {
+        memcpy(&copy, socket, sizeof copy.v4);
+        memcpy(address.ip, v4_prefix, V4_AT);
+        memcpy(address.ip + V4_AT, &copy.v4.sin_addr, sizeof copy.v4.sin_addr);
+        address.port = ntohs(copy.v4.sin_port);
+    } else if (socket->sa_family == AF_INET6) {
+        memcpy(&copy, socket, sizeof copy.v6);
+        memcpy(address.ip, &copy.v6.sin6_addr, sizeof address.ip);
+        address.port = ntohs(copy.v6.sin6_port);
+    }
+    return address;
+}
+
+socklen_t address_to_socket(const struct address *address, union socket_address *socket)
+{
+    if (address_is_v4(address)) {
+        socket->v4 = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = htons(address->port)};
+        memcpy(&socket->v4.sin_addr, address->ip + V4_AT, sizeof socket->v4.sin_addr);
+        return sizeof socket->v4;
+    }
+    socket->v6 = (struct sockaddr_in6){.sin6_family = AF_INET6, .sin6_port = htons(address->port)};
+    memcpy(&socket->v6.sin6_addr, address->ip, sizeof address->ip);
+    return sizeof socket->v6;
+}
+
+bool address_is_v4(const struct address *address)
+{
+    return memcmp(address->ip, v4_prefix, V4_AT) == 0;
+}
+
+bool address_is_wildcard(const struct address *address)
+{
+    size_t from = address_is_v4(address) ? V4_AT : 0;
+    return memcmp(address->ip + from, &in6addr_any, sizeof address->ip - from) == 0;
+}
+
+bool address_is_loopback(const struct address *address)
+{
+    return address_is_v4(address) ? address->ip[V4_AT] == IN_LOOPBACKNET
+                                  : memcmp(address->ip, &in6addr_loopback, sizeof address->ip) == 0;
+}
+
+bool address_same_ip(const struct address *a, const struct address *b)
+{
+    return memcmp(a->ip, b->ip, sizeof a->ip) == 0;
+}
+
+const char *address_text(const struct address *address, char out[ADDRESS_TEXT_SIZE])
+{
+    bool v4 = address_is_v4(address);
+    char ip[INET6_ADDRSTRLEN];
+    inet_ntop(v4 ? AF_INET : AF_INET6, address->ip + (v4 ? V4_AT : 0), ip, sizeof ip);
+    if (address->port)
+        snprintf(out, ADDRESS_TEXT_SIZE, v4 ? "%s:%u" : "[%s]:%u", ip, address->port);
+    else
+        snprintf(out, ADDRESS_TEXT_SIZE, "%s", ip);
+    return out;
+}

@@ -1,0 +1,81 @@
+#include "daemon/common/key_file.h"
+
+#include <fcntl.h>
+#include <sodium.h>
+#include <stdbool.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { DIGITS = 2 * CLUSTER_KEY_SIZE };
+
+sbn_status key_file_create(const char *path, struct sbn_error *error)
+{
+    uint8_t key[CLUSTER_KEY_SIZE];
+    char line[DIGITS + 1];
+    if (getentropy(key, sizeof key) != 0)
+        return sbn_fail(error, SBN_ERR_SYSTEM, "cannot get random bits: %m");
+    sodium_bin2hex(line, sizeof line, key, sizeof key);
+    line[DIGITS] = '\n';
+
+    int file = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    if (file < 0)
+        return sbn_fail(error, SBN_ERR_SYSTEM, "cannot create %s: %m", path);
+    sbn_status status = SBN_OK;
+    if (write(file, line, sizeof line) != sizeof line || fsync(file) != 0) {
+        status = sbn_fail(error, SBN_ERR_SYSTEM, "cannot write %s: %m", path);
+        unlink(path);
+    }
+    close(file);
+    return status;
+}
+
+static sbn_status check_privacy(int file, const char *path, struct sbn_error *error)
+{
+    struct stat info;
+    if (fstat(file, &info) != 0 || !S_ISREG(info.st_mode))
+        return sbn_fail(error, SBN_ERR_ARGUMENT, "the key file %s is not a regular file", path);
+    if (info.st_uid != geteuid() && info.st_uid != 0)
+        return sbn_fail(error, SBN_ERR_ARGUMENT,
+                        "the key file %s belongs to uid %u; it must belong to this user (uid %u) "
+                        "or to root",
+                        path, info.st_uid, geteuid());
+    if (info.st_mode & (S_IRWXG | S_IRWXO))
+        return sbn_fail(error, SBN_ERR_ARGUMENT,
+                        "others can read or write the key file %s (mode %04o); run `chmod 600` on "
+                        "it",
+                        path, info.st_mode & 07777);
+    return SBN_OK;
+}
+
+static sbn_status read_digits(int file, const char *path, uint8_t *key, struct sbn_error *error)
+{
+    char text[4 * DIGITS];
+    ssize_t length = read(file, text, sizeof text);
+    if (length < 0)
+        return sbn_fail(error, SBN_ERR_SYSTEM, "cannot read the key file %s: %m", path);
+    size_t size = 0;
+    bool valid = sodium_hex2bin(key, CLUSTER_KEY_SIZE, text, length, " \t\r\n", &size, NULL) == 0 &&
+                 size == CLUSTER_KEY_SIZE;
+    sodium_memzero(text, sizeof text);
+    if (!valid)
+        return sbn_fail(error, SBN_ERR_ARGUMENT,
+                        "the key file %s does not hold %d hexadecimal digits; make one with "
+                        "`syncbnctl keygen`",
+                        path, DIGITS);
+    return SBN_OK;
+}
+
+sbn_status key_file_read(const char *path, uint8_t key[CLUSTER_KEY_SIZE], struct sbn_error *error)
+{
+    int file = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    if (file < 0)
+        return sbn_fail(error, SBN_ERR_SYSTEM,
+                        "cannot open the key file %s (%m); copy it from another node, or make the "
+                        "cluster's first with `syncbnctl keygen`",
+                        path);
+    sbn_status status = check_privacy(file, path, error);
+    if (!status)
+        status = read_digits(file, path, key, error);
+    close(file);
+    return status;
+}

@@ -1,0 +1,12 @@
+/* The cluster key: 32 random bytes, stored as one line of hexadecimal digits. */
+#pragma once
+
+#include "proto/status.h"
+
+enum { CLUSTER_KEY_SIZE = 32 };
+
+/* Never replaces a file. */
+sbn_status key_file_create(const char *path, struct sbn_error *error);
+
+/* Refuses a file that another user could read or have written. */
+sbn_status key_file_read(const char *path, uint8_t key[CLUSTER_KEY_SIZE], struct sbn_error *error);

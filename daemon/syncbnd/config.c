@@ -1,0 +1,218 @@
+#include "daemon/syncbnd/config.h"
+
+#include "daemon/peers/greeting.h"
+#include "daemon/syncbnd/ini_file.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+#include <unistd.h>
+
+#define MEBIBYTE (UINT64_C(1) << 20)
+
+enum key {
+    LISTEN,
+    ADVERTISE,
+    KEY_FILE,
+    TRANSPORT,
+    NCCL_LIBRARY,
+    CONNECTIONS,
+    GROUPS,
+    MEMORY,
+    KEY_COUNT,
+};
+
+static const struct {
+    const char *section, *name, *allowed;
+} keys[KEY_COUNT] = {
+    [LISTEN] = {"cluster", "listen", SBN_ADDRESS_FORMS},
+    [ADVERTISE] = {"cluster", "advertise", SBN_ADDRESS_FORMS},
+    [KEY_FILE] = {"cluster", "key_file", "a file's path"},
+    [TRANSPORT] = {"cluster", "transport", "ucx or nccl"},
+    [NCCL_LIBRARY] = {"cluster", "nccl_library", "the path or name of libnccl.so.2"},
+    [CONNECTIONS] = {"limits", "connections_per_user", "a whole number from 1 to 1000000000"},
+    [GROUPS] = {"limits", "groups_per_user", "a whole number from 1 to 1000000000"},
+    [MEMORY] = {"limits", "memory_per_user", "a size with its unit, such as 512M or 16G"},
+};
+
+struct loading {
+    struct config *config;
+    const char *path;
+    int cluster_line, lines[KEY_COUNT];
+    struct sbn_host_port listen;
+};
+
+static bool parse_count(const char *value, uint64_t *count, const char **rest)
+{
+    char *end;
+    *count = strtoull(value, &end, 10);
+    *rest = end + strspn(end, " \t");
+    return isdigit((unsigned char)value[0]) && *count >= 1 && *count <= 1000000000;
+}
+
+static bool parse_size(const char *value, uint64_t *bytes)
+{
+    const char *unit;
+    if (!parse_count(value, bytes, &unit))
+        return false;
+    int letter = toupper((unsigned char)unit[0]);
+    *bytes *= letter == 'G' ? 1024 * MEBIBYTE : MEBIBYTE;
+    return (letter == 'M' || letter == 'G') &&
+           (!unit[1] || strcasecmp(unit + 1, "B") == 0 || strcasecmp(unit + 1, "iB") == 0);
+}
+
+/* A relative path starts at the file that holds it. */
+static bool parse_path(const struct loading *loading, const char *value, char path[PATH_MAX])
+{
+    char own[PATH_MAX] = "";
+    if (value[0] != '/' && !realpath(loading->path, own))
+        return false;
+    return *value && snprintf(path, PATH_MAX, "%s%s%s", *own ? dirname(own) : "", *own ? "/" : "",
+                              value) < PATH_MAX;
+}
+
+static bool parse_value(struct loading *loading, enum key key, const char *value)
+{
+    struct config *config = loading->config;
+    const char *rest = "";
+    switch (key) {
+    case LISTEN:
+        return sbn_address_parse(value, &loading->listen);
+    case ADVERTISE:
+        snprintf(config->cluster.advertised, sizeof config->cluster.advertised, "%s", value);
+        return sbn_address_parse(value, &(struct sbn_host_port){0});
+    case KEY_FILE:
+        return parse_path(loading, value, config->key_file);
+    case TRANSPORT:
+        config->cluster.transport = strcasecmp(value, "nccl") == 0 ? TRANSPORT_NCCL : TRANSPORT_UCX;
+        return strcasecmp(value, transport_name(config->cluster.transport)) == 0;
+    case NCCL_LIBRARY:
+        snprintf(config->nccl_library, sizeof config->nccl_library, "%s", value);
+        return strchr(value, '/') ? parse_path(loading, value, config->nccl_library) : *value;
+    case CONNECTIONS:
+        return parse_count(value, &config->limits.connections, &rest) && !*rest;
+    case GROUPS:
+        return parse_count(value, &config->limits.groups, &rest) && !*rest;
+    default:
+        return parse_size(value, &config->limits.memory);
+    }
+}
+
+static sbn_status fail_unknown(const char *section, const char *name, struct sbn_error *error)
+{
+    if (!*section)
+        return sbn_fail(error, SBN_ERR_ARGUMENT,
+                        "\"%s\" is outside a section; put [cluster] or [limits] above it", name);
+    sbn_error_set(error, SBN_ERR_ARGUMENT, "[%s] has no key \"%s\"; its keys are", section, name);
+    for (int key = 0, listed = 0; key < KEY_COUNT; key++)
+        if (strcasecmp(section, keys[key].section) == 0)
+            sbn_error_append(error, "%s %s", listed++ ? "," : "", keys[key].name);
+    return SBN_ERR_ARGUMENT;
+}
+
+static sbn_status take_entry(void *context, int line, const char *section, const char *name,
+                             const char *value, struct sbn_error *error)
+{
+    struct loading *loading = context;
+    if (strcasecmp(section, "cluster") == 0 && !loading->cluster_line)
+        loading->cluster_line = line;
+    for (enum key key = 0; key < KEY_COUNT; key++) {
+        if (strcasecmp(section, keys[key].section) != 0)
+            continue;
+        if (!name)
+            return SBN_OK;
+        if (strcasecmp(name, keys[key].name) != 0)
+            continue;
+        if (loading->lines[key])
+            return sbn_fail(error, SBN_ERR_ARGUMENT, "%s is already set in line %d", keys[key].name,
+                            loading->lines[key]);
+        loading->lines[key] = line;
+        if (!parse_value(loading, key, value))
+            return sbn_fail(error, SBN_ERR_ARGUMENT, "%s is \"%s\"; it must be %s", keys[key].name,
+                            value, keys[key].allowed);
+        return SBN_OK;
+    }
+    if (name)
+        return fail_unknown(section, name, error);
+    return sbn_fail(error, SBN_ERR_ARGUMENT,
+                    "there is no section [%s]; the sections are [cluster] and [limits]", section);
+}
+
+static sbn_status resolve_listen(const struct sbn_host_port *listen, struct cluster *cluster,
+                                 struct sbn_error *error)
+{
+    struct addrinfo *answers;
+    int result =
+        getaddrinfo(listen->host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &answers);
+    if (result != 0)
+        return sbn_fail(error, SBN_ERR_ARGUMENT, "cannot look up %s: %s", listen->host,
+                        gai_strerror(result));
+    /* A node's own name often stands for loopback as well. */
+    cluster->listen = address_from_socket(answers->ai_addr);
+    for (const struct addrinfo *answer = answers; answer && address_is_loopback(&cluster->listen);
+         answer = answer->ai_next) {
+        struct address address = address_from_socket(answer->ai_addr);
+        cluster->listen = address_is_loopback(&address) ? cluster->listen : address;
+    }
+    freeaddrinfo(answers);
+    cluster->listen.port = listen->port;
+    if (*cluster->advertised)
+        return SBN_OK;
+    char host[HOST_NAME_SIZE] = "";
+    gethostname(host, sizeof host - 1);
+    if (address_is_wildcard(&cluster->listen))
+        snprintf(cluster->advertised, sizeof cluster->advertised, "%s:%u", host, listen->port);
+    else
+        address_text(&cluster->listen, cluster->advertised);
+    if (!sbn_address_parse(cluster->advertised, &(struct sbn_host_port){0}))
+        return sbn_fail(error, SBN_ERR_ARGUMENT,
+                        "other nodes cannot dial the host name \"%s\"; set advertise", host);
+    return SBN_OK;
+}
+
+static sbn_status complete_cluster(const struct loading *loading, struct sbn_error *error)
+{
+    struct config *config = loading->config;
+    if (!loading->lines[LISTEN] || !loading->lines[KEY_FILE]) {
+        sbn_error_set(error, SBN_ERR_ARGUMENT, "[cluster] needs %s",
+                      loading->lines[LISTEN] ? "key_file = FILE; make one with `syncbnctl keygen`"
+                                             : "listen = " SBN_ADDRESS_FORMS);
+        return ini_file_blame(loading->path, loading->cluster_line, error);
+    }
+    if (resolve_listen(&loading->listen, &config->cluster, error))
+        return ini_file_blame(loading->path, loading->lines[LISTEN], error);
+    if (key_file_read(config->key_file, config->cluster.key, error))
+        return ini_file_blame(loading->path, loading->lines[KEY_FILE], error);
+    char resolved[PATH_MAX];
+    if (realpath(config->key_file, resolved))
+        memcpy(config->key_file, resolved, strlen(resolved) + 1);
+    config->clustered = true;
+    return SBN_OK;
+}
+
+sbn_status config_load(struct config *config, const char *path, struct sbn_error *error)
+{
+    *config = (struct config){
+        .nccl_library = "libnccl.so.2",
+        .limits = {.connections = 4096, .groups = 256, .memory = 16 * 1024 * MEBIBYTE}};
+    struct loading loading = {.config = config, .path = path};
+    if (path && ini_file_read(path, take_entry, &loading, error))
+        return error->status;
+    return loading.cluster_line ? complete_cluster(&loading, error) : SBN_OK;
+}
+
+void config_print(const struct config *config)
+{
+    const struct cluster *cluster = &config->cluster;
+    if (config->clustered)
+        printf("[cluster]\nlisten = %s\nadvertise = %s\nkey_file = %s\ntransport = %s\n"
+               "nccl_library = %s\n\n",
+               ADDRESS_TEXT(&cluster->listen), cluster->advertised, config->key_file,
+               transport_name(cluster->transport), config->nccl_library);
+    printf("[limits]\nconnections_per_user = %" PRIu64 "\ngroups_per_user = %" PRIu64
+           "\nmemory_per_user = %" PRIu64 "M\n",
+           config->limits.connections, config->limits.groups, config->limits.memory / MEBIBYTE);
+}

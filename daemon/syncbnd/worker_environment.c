@@ -1,0 +1,83 @@
+#include "daemon/syncbnd/worker_environment.h"
+
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+
+/* A worker talks to the network, and a private daemon's environment is a user's, secrets and all.
+ */
+static const char *const passed_on[] = {
+    "UCX_",   "NCCL_", "CUDA_",  "NVIDIA_", "FI_",   "OFI_",   "IBV_",
+    "RDMAV_", "MLX5_", "GLIBC_", "LD_",     "ASAN_", "UBSAN_", "TSAN_",
+};
+
+/* These stand, whatever the daemon's own say. */
+static char *const required[] = {
+    /* Before main it would hook signals, and patch the C library's code. */
+    "UCX_HANDLE_ERRORS=none",
+    "UCX_DEBUG_SIGNO=0",
+    "UCX_MEM_EVENTS=no",
+    "UCX_VFS_ENABLE=n",
+    /* Connecting would block on a silent node. */
+    "UCX_TCP_CONN_NB=y",
+    /* Releases know different variables. */
+    "UCX_WARN_UNUSED_ENV_VARS=n",
+    /* It would listen on a fixed port. */
+    "NCCL_RAS_ENABLE=0",
+    "NCCL_COMM_BLOCKING=0",
+};
+
+static char *const defaults[] = {
+    /* Nodes share no memory, and the payload is never on a GPU. */
+    "UCX_SHM_DEVICES=",
+    "UCX_SELF_DEVICES=",
+    "UCX_ACC_DEVICES=",
+    /* Up to 4,000 channels in one piece, copied rather than registered. */
+    "UCX_TCP_TX_SEG_SIZE=64k",
+    "UCX_TCP_RX_SEG_SIZE=64k",
+    "UCX_ZCOPY_THRESH=inf",
+    /* A confined worker can make no files: not in /dev/shm, and no cache. */
+    "NCCL_SHM_DISABLE=1",
+    "CUDA_CACHE_DISABLE=1",
+};
+
+static bool is_passed_on(const char *variable)
+{
+    /* It would put every group's first node at one address. */
+    if (strncmp(variable, "NCCL_COMM_ID=", strlen("NCCL_COMM_ID=")) == 0)
+        return false;
+    for (size_t i = 0; i < COUNT_OF(passed_on); i++)
+        if (strncmp(variable, passed_on[i], strlen(passed_on[i])) == 0)
+            return true;
+    return false;
+}
+
+static void add_unless_set(char **list, char *variable)
+{
+    size_t name_length = strcspn(variable, "=") + 1;
+    while (*list && strncmp(*list, variable, name_length) != 0)
+        list++;
+    if (!*list)
+        *list = variable;
+}
+
+char **worker_environment_create(void)
+{
+    size_t own = 0;
+    while (environ[own])
+        own++;
+    char **list = calloc(own + COUNT_OF(required) + COUNT_OF(defaults) + 1, sizeof *list);
+    if (!list)
+        return NULL;
+    for (size_t i = 0; i < COUNT_OF(required); i++)
+        add_unless_set(list, required[i]);
+    for (size_t i = 0; i < own; i++)
+        if (is_passed_on(environ[i]))
+            add_unless_set(list, environ[i]);
+    for (size_t i = 0; i < COUNT_OF(defaults); i++)
+        add_unless_set(list, defaults[i]);
+    return list;
+}

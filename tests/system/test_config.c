@@ -1,0 +1,132 @@
+/* The configuration file and the key file, through the programs. */
+#include "tests/support/expect.h"
+#include "tests/support/process.h"
+#include "tests/support/unit.h"
+
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define CLUSTER "[cluster]\nlisten = 127.0.0.1:7461\nkey_file = key\n"
+
+static char directory[32], file[64], key[64];
+
+static int make_directory(void **state)
+{
+    EXPECT(mkdtemp(format_text(directory, sizeof directory, "/tmp/syncbn-test-XXXXXX")));
+    format_text(file, sizeof file, "%s/my.conf", directory);
+    format_text(key, sizeof key, "%s/key", directory);
+    return SYNCBNCTL("keygen", key)->status;
+}
+
+static int remove_directory(void **state)
+{
+    return RUN("rm", "-r", directory)->status;
+}
+
+static const struct outcome *check(const char *text)
+{
+    write_file(file, text, 0644);
+    return RUN(built("bin/syncbnd"), "--check-config", file);
+}
+
+static void a_file_as_people_save_it_gives_the_same_settings(void **state)
+{
+    static const char *const forms[] = {
+        CLUSTER "transport = nccl\n[limits]\nmemory_per_user = 2G\n",
+        "\xef\xbb\xbf[cluster]\r\nlisten=127.0.0.1:7461\r\nkey_file=./key\r\ntransport=nccl\r\n\r\n"
+        "[limits]\r\nmemory_per_user=2048M",
+        "[LIMITS]\nMemory_Per_User = 2 GiB\n[Cluster]\nLISTEN = 127.0.0.1:7461\nKey_File = key\n"
+        "Transport = NCCL\n",
+        "  [ cluster ]  # ours\n\tlisten\t=\t127.0.0.1:7461 \n    key_file = \"key\" ; made once\n"
+        "  ; a note\n  transport: 'nccl'  # for now\n\n[limits]\n  memory_per_user = "
+        "2gb\n[limits]\n",
+    };
+    const char *expected = TEXT("[cluster]\nlisten = 127.0.0.1:7461\nadvertise = 127.0.0.1:7461\n"
+                                "key_file = %s\ntransport = nccl\nnccl_library = libnccl.so.2\n\n"
+                                "[limits]\nconnections_per_user = 4096\ngroups_per_user = 256\n"
+                                "memory_per_user = 2048M\n",
+                                key);
+    for (int i = 0; i < COUNT_OF(forms); i++)
+        assert_string_equal(check(forms[i])->output, expected);
+    assert_string_equal(check(expected)->output, expected);
+    assert_string_equal(check(TEXT("# %0300d\n%s", 0, forms[0]))->output, expected);
+    assert_string_equal(RUN(built("bin/syncbnd"), "--config", file, "--check-config")->output,
+                        expected);
+    assert_null(strstr(check("")->output, "[cluster]"));
+}
+
+static void expect_refusal(const char *text, int line, const char *cause)
+{
+    const struct outcome *outcome = check(text);
+    EXPECT_TEXT(outcome->output, TEXT("%s:%d: ", file, line), cause);
+    EXPECT(outcome->status == 1);
+}
+
+static void a_mistake_is_named_with_its_line_and_what_is_allowed(void **state)
+{
+    expect_refusal(CLUSTER "\n# note\ntransprot = ucx\n", 6,
+                   "no key \"transprot\"; its keys are listen, advertise, key_file, transport");
+    expect_refusal(CLUSTER "transport = mpi\n", 4, "\"mpi\"; it must be ucx or nccl");
+    expect_refusal(CLUSTER "transport =\n", 4, "\"\"; it must be ucx or nccl");
+    expect_refusal(CLUSTER "Listen = 127.0.0.1:1\n", 4, "already set in line 2");
+    expect_refusal(CLUSTER "[clutser]\n", 4, "the sections are [cluster] and [limits]");
+    expect_refusal("listen = a:1\n", 1, "outside a section");
+    expect_refusal(CLUSTER "transport ucx\nbad = too\n", 4, "\"key = value\"");
+    expect_refusal("\n[cluster\n", 2, "\"[section]\"");
+    expect_refusal("[limits] groups_per_user = 1\n", 1, "\"[section]\"");
+    expect_refusal("\n[cluster]\n", 2, "needs listen");
+    expect_refusal("[cluster]\nlisten = 127.0.0.1:7461\n", 1, "needs key_file");
+    expect_refusal(TEXT("[cluster]\nkey_file = %0300d\n", 0), 2, "the limit is");
+    static const char *const addresses[] = {"7461",   "a",       "a:0",   "a:65536", "a:+1",
+                                            "::1:80", "[x]:100", ":7461", "a b:1",   "a:1x"};
+    for (int i = 0; i < COUNT_OF(addresses); i++)
+        expect_refusal(TEXT("[cluster]\nlisten = %s\n", addresses[i]), 2, "must be HOST:PORT");
+    expect_refusal("[limits]\ngroups_per_user = -1\n", 2, "whole number from 1");
+    expect_refusal("[limits]\nconnections_per_user = 1,000\n", 2, "whole number from 1");
+    expect_refusal("[limits]\nmemory_per_user = 16\n", 2, "with its unit");
+    expect_refusal("[limits]\nmemory_per_user = 1.5G\n", 2, "with its unit");
+
+    RUN("sh", "-c", TEXT("printf '[limits]' | iconv -t UTF-16 > %s", file));
+    assert_contains(RUN(built("bin/syncbnd"), "--config", file)->output, ":1: this is not UTF-8");
+    assert_contains(RUN(built("bin/syncbnd"), "--config", "/no/file")->output,
+                    "cannot open /no/file");
+    assert_contains(RUN(built("bin/syncbnd"), "--config", directory)->output, "Is a directory");
+}
+
+static void a_key_must_be_private_and_whole(void **state)
+{
+    struct stat info;
+    const char *first = TEXT("%s", RUN("cat", key)->output);
+    assert_true(stat(key, &info) == 0 && (info.st_mode & 0777) == 0600 && info.st_size == 65);
+    assert_contains(SYNCBNCTL("keygen", key)->output, "File exists");
+    assert_string_equal(RUN("cat", key)->output, first);
+
+    static const mode_t open_modes[] = {0640, 0604, 0620, 0602};
+    for (int i = 0; i < COUNT_OF(open_modes); i++) {
+        chmod(key, open_modes[i]);
+        expect_refusal(CLUSTER, 3, "chmod 600");
+    }
+    chmod(key, 0600);
+    write_file(key, TEXT("%.64s\r\n", first), 0);
+    assert_int_equal(check(CLUSTER)->status, 0);
+    write_file(key, TEXT("%.62s\n", first), 0);
+    expect_refusal(CLUSTER, 3, "64 hexadecimal digits");
+    write_file(key, TEXT("%.64s00\n", first), 0);
+    expect_refusal(CLUSTER, 3, "64 hexadecimal digits");
+    unlink(key);
+    expect_refusal(CLUSTER, 3, "syncbnctl keygen");
+    assert_int_equal(SYNCBNCTL("keygen", key)->status, 0);
+    assert_string_not_equal(RUN("cat", key)->output, first);
+}
+
+int main(void)
+{
+#define FILE_TEST(test) cmocka_unit_test_setup_teardown(test, make_directory, remove_directory)
+    const struct CMUnitTest tests[] = {
+        FILE_TEST(a_file_as_people_save_it_gives_the_same_settings),
+        FILE_TEST(a_mistake_is_named_with_its_line_and_what_is_allowed),
+        FILE_TEST(a_key_must_be_private_and_whole),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
