@@ -25,12 +25,12 @@ PARALLEL = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion -Wno-unused-parameter -Wformat=2 \
             -Wno-format-nonliteral $(if $(WERROR),-Werror)
 INCLUDES := -I. -Iclient/include -D_GNU_SOURCE -DSBN_VERSION='"$(VERSION)"'
-SANITIZERS := $(if $(SANITIZE),-fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all \
-                               -fno-omit-frame-pointer)
+SANITIZERS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 # Fused multiply-adds would make the merge's bits depend on the compiler and the processor.
 OUR_CFLAGS = -std=c17 -fPIC -pthread -fno-math-errno -ffp-contract=off -fstack-protector-strong \
              $(WARNINGS) -Wstrict-prototypes -Wmissing-prototypes $(SANITIZERS)
 LINK = $(CC) -pthread $(SANITIZERS) -Wl,--as-needed,-z,relro,-z,now $(LDFLAGS)
+headers = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $1))
 libraries = $(shell pkg-config --libs $1)
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(basename $1))
 

@@ -107,7 +107,7 @@ static enum outcome take_message(syncbn_group *group, struct sbn_message *messag
 {
     switch (message->type) {
     case SBN_MESSAGE_JOINED:
-        set_notice(group, &(struct sbn_error){SBN_OK});
+        set_notice(group, &(struct sbn_error){.status = SBN_OK});
         replace_descriptor(&group->doorbell, message->descriptors[0]);
         /* The rank may have rung the old one. */
         eventfd_write(group->doorbell, 1);

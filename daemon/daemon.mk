@@ -5,7 +5,7 @@ PROGRAMS := $(CONTROL) $(DAEMON) $(WORKER)
 
 daemon_objects = $(call objects,$(wildcard $(patsubst %,daemon/%/*.c,$1)))
 DAEMON_COMMON := $(call daemon_objects,common) $(PROTO)
-DAEMON_INCLUDES = $(shell pkg-config --cflags libuv jansson libsodium inih libseccomp ucx)
+DAEMON_INCLUDES = $(call headers,libuv jansson libsodium inih libseccomp ucx)
 $(BUILD)/obj/daemon/%.o: FILE_FLAGS = $(DAEMON_INCLUDES)
 
 $(DAEMON): $(call daemon_objects,syncbnd coordinator peers) $(DAEMON_COMMON)

@@ -22,6 +22,8 @@ demo file ${FASHION_MNIST:-/usr/share/datasets/fashion-mnist}/train-images-idx3-
 test command ${CXX:-g++} g++
 test module cmocka libcmocka-dev
 test command ip iproute2
+test command clang clang
+test runtime fuzzer libclang-rt-dev
 bench command mpirun openmpi-bin
 bench module ompi-c libopenmpi-dev
 lint command clang-format clang-format
@@ -33,9 +35,10 @@ EOF
 
 is_present() {
     case $1 in
-    command) command -v "${2%% *}" ;;
+    command) PATH=$PATH:/usr/sbin:/sbin command -v "${2%% *}" ;;
     module) pkg-config --exists "$2" ;;
     header) echo "#include <$2>" | ${CC:-cc} -E - ;;
+    runtime) ls "$(clang --print-runtime-dir)/libclang_rt.$2"* ;;
     file) test -e "$2" ;;
     esac >/dev/null 2>&1
 }

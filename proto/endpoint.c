@@ -139,8 +139,10 @@ enum sbn_receipt sbn_endpoint_next(const struct sbn_endpoint *endpoint, uint64_t
         fail_unanswered(endpoint, error);
     else if (receipt == SBN_HUNG_UP)
         fail_at(endpoint, SBN_ERR_DAEMON, "has gone; start syncbnd again", error);
-    else if (receipt == SBN_UNREADABLE)
+    if (receipt == SBN_UNREADABLE) {
+        sbn_message_close_descriptors(message);
         sbn_endpoint_relay(endpoint, error, error);
+    }
     return receipt;
 }
 

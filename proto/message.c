@@ -109,10 +109,8 @@ enum sbn_receipt sbn_message_receive(int socket, struct sbn_message *message,
         return errno == EAGAIN || errno == EINTR ? SBN_NOTHING_YET : SBN_HUNG_UP;
 
     size_t descriptors = take_descriptors(&packet, message);
-    if (check_packet(&envelope, (size_t)length, packet.msg_flags, descriptors, error)) {
-        sbn_message_close_descriptors(message);
-        return length == 0 ? SBN_HUNG_UP : SBN_UNREADABLE;
-    }
+    if (check_packet(&envelope, (size_t)length, packet.msg_flags, descriptors, error))
+        return length == 0 && descriptors == 0 ? SBN_HUNG_UP : SBN_UNREADABLE;
     message->type = envelope.type;
     return SBN_RECEIVED;
 }

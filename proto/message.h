@@ -64,6 +64,7 @@ struct sbn_message {
         char coordinator[SBN_ADDRESS_MAX];
     } body;
     int descriptors[SBN_MAX_DESCRIPTORS];
+    bool is_harmless; /* for the receiver to set, once it knows what the descriptors are */
 };
 
 enum sbn_receipt { SBN_RECEIVED, SBN_NOTHING_YET, SBN_HUNG_UP, SBN_UNREADABLE };
@@ -73,7 +74,7 @@ bool sbn_message_send(int socket, enum sbn_message_type type, const void *body,
                       const int *descriptors, size_t descriptor_count);
 
 /* Never blocks. A received message has the length and the descriptors that its type calls for.
- * For SBN_UNREADABLE, `error` says what was wrong. */
+ * For SBN_UNREADABLE, `error` says what was wrong, and there may be descriptors to close too. */
 enum sbn_receipt sbn_message_receive(int socket, struct sbn_message *message,
                                      struct sbn_error *error);
 

@@ -1,7 +1,7 @@
 SUPPORT := $(call objects,$(wildcard tests/support/*.c))
 TEST_LIBS = $(USE_LIBRARY) $(call libraries,cmocka jansson libsodium)
-$(BUILD)/obj/tests/%.o: FILE_FLAGS = $(shell pkg-config --cflags cmocka jansson libsodium)
-$(BUILD)/obj/tests/cuda/%.o $(BUILD)/obj/tests/bench/gpu%.o: FILE_FLAGS = $(shell pkg-config --cflags cmocka jansson libsodium) $(CUDA_INCLUDES)
+$(BUILD)/obj/tests/%.o: FILE_FLAGS = $(call headers,cmocka jansson libsodium libuv)
+$(BUILD)/obj/tests/cuda/%.o $(BUILD)/obj/tests/bench/gpu%.o: FILE_FLAGS = $(call headers,cmocka jansson libsodium libuv) $(CUDA_INCLUDES)
 programs_in = $(patsubst tests/$1/test_%.c,$(BUILD)/tests/$2-%,$(wildcard tests/$1/test_*.c))
 
 # The simulator builds the CUDA sources that ship against its own headers.
@@ -25,7 +25,9 @@ UNIT_SUBJECTS := $(PEER_FORMATS) $(call objects,daemon/coordinator/round.c daemo
 $(BUILD)/tests/unit-%: $(BUILD)/obj/tests/unit/test_%.o $(KERNELS) $(DAEMON_COMMON) $(UNIT_SUBJECTS)
 	$(call link,$(TEST_LIBS))
 
-SYSTEM_TESTS := $(call programs_in,system,system)
+$(BUILD)/tests/unit-handshake: $(call objects,$(patsubst %,daemon/worker/%.c,loop link exchange reporter hub))
+
+SYSTEM_TESTS :=  $(call programs_in,system,system)
 $(BUILD)/tests/system-confinement: $(call objects,$(wildcard daemon/worker/confine_*.c))
 $(BUILD)/tests/system-confinement: TEST_LIBS += $(call libraries,libseccomp)
 $(BUILD)/tests/system-%: $(BUILD)/obj/tests/system/test_%.o $(SUPPORT) $(PROTO) $(SHARED)
@@ -36,6 +38,22 @@ $(BUILD)/tests/system-values: $(BUILD)/obj/tests/system/cpu_placements.o $(KERNE
 CLUSTER_TESTS := $(call programs_in,cluster,cluster)
 $(BUILD)/tests/cluster-%: $(BUILD)/obj/tests/cluster/test_%.o $(SUPPORT) $(PEER_FORMATS) $(DAEMON_COMMON) $(SHARED)
 	$(call link,$(TEST_LIBS))
+
+# The model plays the links, processes and clients around these.
+MODEL := $(call objects,$(filter-out tests/model/test_%,$(wildcard tests/model/*.c)) tests/support/expect.c \
+           $(patsubst %,daemon/syncbnd/%.c,group orders notices shift enrolment) \
+           $(patsubst %,daemon/worker/%.c,hub reporter exchange partial allreduce)) \
+         $(call daemon_objects,coordinator) $(PEER_FORMATS) $(DAEMON_COMMON) $(call objects,client/error.c)
+MODEL_TESTS := $(call programs_in,model,model)
+$(BUILD)/tests/model-%: $(BUILD)/obj/tests/model/test_%.o $(MODEL)
+	$(call link,$(TEST_LIBS))
+
+FUZZERS := $(patsubst tests/fuzz/fuzz_%.c,$(BUILD)/tests/fuzz-%,$(wildcard tests/fuzz/fuzz_*.c))
+$(BUILD)/tests/fuzz-%: $(BUILD)/obj/tests/fuzz/fuzz_%.o $(MODEL)
+	$(call link,-fsanitize=fuzzer $(call libraries,libsodium))
+$(BUILD)/tests/fuzz-config: $(call objects,tests/fuzz/fuzz_config.c daemon/syncbnd/config.c daemon/syncbnd/ini_file.c) \
+                            $(PEER_FORMATS) $(filter-out %/key_file.o,$(DAEMON_COMMON))
+	$(call link,-fsanitize=fuzzer $(call libraries,libsodium inih))
 
 STAND_INS := $(addprefix $(BUILD)/tests/stand-in/,libcuda.so.1 libnccl.so.2)
 STAND_IN_FLAGS = -shared -Wl,-soname,$(@F),-rpath,'$$ORIGIN' $(filter %.so.1,$^)
@@ -58,7 +76,7 @@ $(BENCH): $(call objects,$(filter-out tests/bench/gpu% tests/bench/mpi%,$(wildca
 	$(call link,$(TEST_LIBS) $(call libraries,libuv))
 
 MPI_BENCH := $(BUILD)/tests/bench-mpi
-MPI_INCLUDES = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags ompi-c))
+MPI_INCLUDES = $(call headers,ompi-c)
 $(BUILD)/obj/tests/bench/mpi_rank.o: FILE_FLAGS = $(MPI_INCLUDES)
 $(MPI_BENCH): $(call objects,tests/bench/mpi_rank.c tests/bench/statistics.c tests/support/expect.c) $(SHARED)
 	$(call link,$(USE_LIBRARY) $(call libraries,ompi-c))
@@ -97,10 +115,16 @@ $(BUNDLE)/run: tests/cuda/gpu-check.sh tests/run.sh $(PROGRAMS) $(GPU_PROGRAMS)
 	    sort -u | xargs -n 1 install -D -s -t $(BUNDLE)/lib
 	$(Q)install tests/run.sh $(BUNDLE)/tests && install $< $@
 
-CMOCKA_TESTS := $(UNIT_TESTS) $(SYSTEM_TESTS) $(CLUSTER_TESTS) $(SIM_TESTS)
+CMOCKA_TESTS := $(UNIT_TESTS) $(MODEL_TESTS) $(SYSTEM_TESTS) $(CLUSTER_TESTS) $(SIM_TESTS)
 SANITIZED := $(BUILD)/sanitized
+INSTRUMENTED := NVCC= CFLAGS='-O1 -g' CXXFLAGS='-O1 -g'
+THREAD_TEST := $(BUILD)/threads/tests/unit-handshake
+BUILT_FUZZERS := $(FUZZERS:$(BUILD)/%=$(BUILD)/fuzz/%)
+FUZZ_SECONDS ?= 600
+# Older releases of these two sanitizers' runtimes cannot cope with the random addresses of newer kernels.
+FIXED_LAYOUT := setarch --addr-no-randomize
 
-.PHONY: test test-programs cmocka-programs test-long bench gpu-bundle gpu-check lint format
+.PHONY: test test-programs cmocka-programs test-long fuzz-programs fuzzers fuzz bench gpu-bundle gpu-check lint format
 
 cmocka-programs: $(PROGRAMS) $(CMOCKA_TESTS) $(STAND_INS)
 	@:
@@ -110,14 +134,28 @@ test-programs: all cmocka-programs $(TRAINER) $(BENCH) $(addprefix $(BUILD)/test
 test: ## Install what is missing, and run the tests, also under ASan and UBSan
 	@packaging/packages.sh install build demo test
 	@$(MAKE) $(PARALLEL) test-programs
-	@$(MAKE) $(PARALLEL) cmocka-programs BUILD=$(SANITIZED) SANITIZE=1 NVCC= CFLAGS='-O1 -g' CXXFLAGS='-O1 -g'
+	@$(MAKE) $(PARALLEL) cmocka-programs BUILD=$(SANITIZED) SANITIZE=address,undefined $(INSTRUMENTED)
+	@$(MAKE) $(PARALLEL) $(THREAD_TEST) BUILD=$(BUILD)/threads SANITIZE=thread $(INSTRUMENTED) CPPFLAGS=-Wno-tsan
+	@$(MAKE) $(PARALLEL) fuzzers
 	@CUDA_ARCHS='$(CUDA_ARCHS)' tests/run.sh $(CMOCKA_TESTS) 'tests/products.sh $(BUILD) $(if $(NVCC),cuda)' \
-	    $(CMOCKA_TESTS:$(BUILD)/%=$(SANITIZED)/%)
+	    $(CMOCKA_TESTS:$(BUILD)/%=$(SANITIZED)/%) '$(FIXED_LAYOUT) $(THREAD_TEST)' \
+	    '$(FIXED_LAYOUT) tests/fuzz/run.sh 4 $(BUILT_FUZZERS)'
 
-test-long: ## Test tensors of more than 2^31 elements (13 GB of memory, 25 minutes)
+fuzz-programs: $(FUZZERS)
+	@:
+fuzzers:
+	@$(MAKE) fuzz-programs BUILD=$(BUILD)/fuzz SANITIZE=address,undefined,fuzzer-no-link $(INSTRUMENTED) CC=clang
+
+fuzz: ## Run each fuzzer for FUZZ_SECONDS (600)
 	@packaging/packages.sh install build test
-	@$(MAKE) $(PARALLEL) all $(BUILD)/tests/long-cpu $(BUILD)/tests/long-sim
-	@TEST_SECONDS=3600 tests/run.sh $(BUILD)/tests/long-cpu $(BUILD)/tests/long-sim
+	@$(MAKE) $(PARALLEL) fuzzers
+	@TEST_SECONDS=1000000 tests/run.sh '$(FIXED_LAYOUT) tests/fuzz/run.sh $(FUZZ_SECONDS) $(BUILT_FUZZERS)'
+
+test-long: ## Test at full length: chaos, endurance, the model, huge tensors (13 GB, 40 minutes)
+	@packaging/packages.sh install build test
+	@$(MAKE) $(PARALLEL) all cmocka-programs $(BUILD)/tests/long-cpu $(BUILD)/tests/long-sim
+	@TEST_SECONDS=7200 tests/run.sh '$(BUILD)/tests/cluster-recovery 1000' '$(BUILD)/tests/system-endurance long' \
+	    '$(BUILD)/tests/model-groups 50000' $(BUILD)/tests/long-cpu $(BUILD)/tests/long-sim
 
 bench: ## Measure the exchange, the CPU kernels and the daemon, on one node and across several
 	@packaging/packages.sh install build test bench

@@ -32,7 +32,7 @@ struct site {
 
     /* While its ranks are missing. */
     struct peer *probe;
-    uint64_t back_since;
+    uint64_t back_since; /* of its daemon */
 
     /* In this epoch. */
     enum phase phase;

@@ -94,7 +94,7 @@ static uint64_t earlier(uint64_t a, uint64_t b)
 static uint64_t think(struct assembly *assembly, uint64_t now)
 {
     if (assembly->departed == assembly->size && has_roster(assembly->roster))
-        assembly_end(assembly, END_OVER, &(struct sbn_error){SBN_OK}, now);
+        assembly_end(assembly, END_OVER, &(struct sbn_error){.status = SBN_OK}, now);
     /* Set-up needs every segment. */
     if (assembly->state == SETTING_UP && assembly->departed)
         assembly_set_back(assembly, &assembly->setback, now);

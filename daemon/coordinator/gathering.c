@@ -7,6 +7,7 @@
 
 /* From when a node's daemon is back. */
 #define ABSENCE_PATIENCE (10 * SBN_SECOND)
+#define ABSENCE_CHECK (1 * SBN_SECOND)
 
 void gathering_append_absent(const struct assembly *assembly, struct sbn_error *sentence)
 {
@@ -82,24 +83,31 @@ static void compute_roster(const struct assembly *assembly, const struct assembl
     crypto_generichash_final(&hash, roster, SBN_ROSTER_SIZE);
 }
 
-/* The last coordinator may have died when only some segments had the roster. The hash tells those
- * ranks from the ranks of a job that has been started anew. */
-static void recruit_unenrolled(struct assembly *assembly)
+static struct assembly *find_unenrolled(const struct assembly *assembly)
 {
     struct assembly *fresh;
     DL_FOREACH (assembly->coordinator->assemblies, fresh)
         if (fresh->state == GATHERING && !has_roster(fresh->roster) &&
             fresh->size == assembly->size && sbn_id_equal(fresh->id, assembly->id))
             break;
-    if (!fresh || fresh->offered + assembly->offered < assembly->size)
-        return;
+    return fresh;
+}
+
+/* The last coordinator may have died when only some segments had the roster. The hash tells those
+ * ranks from the ranks of a job that has been started anew, but only once all are there. Until
+ * then, it returns the assembly that holds them. */
+static const struct assembly *recruit_unenrolled(struct assembly *assembly)
+{
+    struct assembly *fresh = find_unenrolled(assembly);
+    if (!fresh)
+        return NULL;
     for (int rank = 0; rank < assembly->size; rank++)
         if (!assembly->seats[rank].peer && !fresh->seats[rank].peer)
-            return;
+            return fresh;
     uint8_t roster[SBN_ROSTER_SIZE];
     compute_roster(assembly, fresh, roster);
     if (fresh->departed || memcmp(roster, assembly->roster, sizeof roster) != 0)
-        return;
+        return NULL;
     for (int rank = 0; rank < assembly->size; rank++) {
         if (assembly->seats[rank].peer)
             continue;
@@ -109,6 +117,7 @@ static void recruit_unenrolled(struct assembly *assembly)
         fresh->offered--;
     }
     fresh->due_at = 0;
+    return NULL;
 }
 
 static void complete(struct assembly *assembly, uint64_t now)
@@ -151,7 +160,8 @@ static bool is_back(struct assembly *assembly, struct site *site, const struct p
     return peer && peer->up && !peer->silent_since;
 }
 
-static uint64_t watch_site(struct assembly *assembly, struct site *site, uint64_t now)
+static uint64_t watch_site(struct assembly *assembly, struct site *site,
+                           const struct assembly *undecided, uint64_t now)
 {
     const struct peer *offering = NULL;
     int missing = -1;
@@ -159,14 +169,16 @@ static uint64_t watch_site(struct assembly *assembly, struct site *site, uint64_
         int rank = assembly->ranks_by_node[site->first + i];
         if (assembly->seats[rank].peer)
             offering = assembly->seats[rank].peer;
-        else
+        else if (!undecided || !undecided->seats[rank].peer)
             missing = rank;
     }
     if (missing < 0 || !is_back(assembly, site, offering)) {
         site->back_since = 0;
         return SBN_NEVER;
     }
-    site->back_since = site->back_since ? site->back_since : now;
+    /* A coordinator that was itself held up has not been listening. */
+    if (!site->back_since || now > assembly->thought_at + 2 * ABSENCE_CHECK)
+        site->back_since = now;
     if (now >= site->back_since + ABSENCE_PATIENCE) {
         struct sbn_error why = {.status = SBN_ERR_PEER};
         assembly_append_rank(assembly, missing, &why);
@@ -175,7 +187,7 @@ static uint64_t watch_site(struct assembly *assembly, struct site *site, uint64_
                          sbn_seconds(ABSENCE_PATIENCE));
         assembly_end(assembly, END_BROKEN, &why, now);
     }
-    return site->back_since + ABSENCE_PATIENCE;
+    return MIN(site->back_since + ABSENCE_PATIENCE, now + ABSENCE_CHECK);
 }
 
 uint64_t gathering_think(struct assembly *assembly, uint64_t now)
@@ -185,8 +197,8 @@ uint64_t gathering_think(struct assembly *assembly, uint64_t now)
         return SBN_NEVER;
     }
     bool resumes = has_roster(assembly->roster);
-    if (resumes && assembly->offered < assembly->size)
-        recruit_unenrolled(assembly);
+    const struct assembly *undecided =
+        resumes && assembly->offered < assembly->size ? recruit_unenrolled(assembly) : NULL;
     if (assembly->offered == assembly->size) {
         if (now < assembly->plan_at)
             return assembly->plan_at;
@@ -199,8 +211,9 @@ uint64_t gathering_think(struct assembly *assembly, uint64_t now)
         return ask_for_directory(assembly, now);
     uint64_t due_at = SBN_NEVER;
     for (uint32_t node = 0; node < assembly->directory.nodes && assembly->state != ENDED; node++) {
-        uint64_t site_due_at = watch_site(assembly, &assembly->sites[node], now);
+        uint64_t site_due_at = watch_site(assembly, &assembly->sites[node], undecided, now);
         due_at = MIN(due_at, site_due_at);
     }
-    return due_at;
+    /* Nothing says when those ranks go. */
+    return undecided ? MIN(due_at, now + ABSENCE_CHECK) : due_at;
 }

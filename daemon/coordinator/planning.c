@@ -11,6 +11,9 @@
 /* Starting a transport may take long. A node notices by itself if its worker hangs. */
 #define PHASE_PATIENCE (180 * SBN_SECOND)
 
+/* Exchanges are counted in 64 bits, which a million a second would not fill in 400,000 years. */
+#define MOST_REPLIES (UINT64_MAX / 4 * 3)
+
 /* A first join gives up soon. Later a failure to connect may be a partition, and has the timeout.
  */
 enum { MOST_TRIES_TO_JOIN = 3, MOST_FRUITLESS_EPOCHS = 10 };
@@ -114,7 +117,8 @@ void planning_begin(struct assembly *assembly, uint64_t now)
 
 static sbn_status check_openings(const struct assembly *assembly, struct sbn_error *error)
 {
-    if (assembly->most_replies - assembly->fewest_replies > 1)
+    if (assembly->most_replies - assembly->fewest_replies > 1 ||
+        assembly->most_replies > MOST_REPLIES)
         return sbn_fail(error, SBN_ERR_PROTOCOL,
                         "the ranks' segments hold from %" PRIu64 " to %" PRIu64
                         " replies, so one has been overwritten",

@@ -13,7 +13,7 @@ void wire_greeting(struct wire *wire, struct greeting *greeting)
     wire_field(wire, &greeting->transport);
 }
 
-const char *transport_name(uint8_t transport)
+const char *transport_name(enum transport_kind transport)
 {
     if (transport == TRANSPORT_UCX)
         return "ucx";

@@ -23,4 +23,4 @@ void wire_greeting(struct wire *wire, struct greeting *greeting);
 sbn_status greeting_check(const struct greeting *ours, const struct greeting *theirs,
                           const char *who, struct sbn_error *error);
 
-const char *transport_name(uint8_t transport);
+const char *transport_name(enum transport_kind transport);

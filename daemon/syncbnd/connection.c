@@ -1,5 +1,6 @@
 #include "daemon/syncbnd/connection.h"
 
+#include "daemon/syncbnd/discard.h"
 #include "daemon/syncbnd/group.h"
 #include "daemon/syncbnd/quota.h"
 #include "daemon/syncbnd/report.h"
@@ -28,7 +29,9 @@ void connection_close(struct connection *connection)
     DL_DELETE(connection->server->connections, connection);
     uv_close((uv_handle_t *)&connection->deadline, on_handle_closed);
     uv_close((uv_handle_t *)&connection->socket_watch, on_handle_closed);
+    haste_begin();
     close(connection->socket);
+    haste_end();
     if (connection->process >= 0) {
         uv_close((uv_handle_t *)&connection->process_watch, on_handle_closed);
         close(connection->process);
@@ -70,28 +73,54 @@ static void on_deadline(uv_timer_t *timer)
     connection_refuse(connection, &why);
 }
 
+static enum sbn_receipt receive(const struct connection *connection, struct sbn_message *message,
+                                struct sbn_error *error)
+{
+    haste_begin();
+    enum sbn_receipt receipt = sbn_message_receive(connection->socket, message, error);
+    haste_end();
+    return receipt;
+}
+
+static void discard_descriptors(const struct connection *connection, struct sbn_message *message)
+{
+    if (message->is_harmless)
+        sbn_message_close_descriptors(message);
+    for (int i = 0; i < SBN_MAX_DESCRIPTORS; i++)
+        if (message->descriptors[i] >= 0)
+            discard(message->descriptors[i], connection->uid);
+}
+
 static void on_process_exit(uv_poll_t *watch, int status, int events)
 {
     /* It may have said goodbye first. */
     struct connection *connection = watch->data;
     struct sbn_message message;
     struct sbn_error ignored;
-    if (sbn_message_receive(connection->socket, &message, &ignored) == SBN_RECEIVED &&
+    if (receive(connection, &message, &ignored) == SBN_RECEIVED &&
         message.type == SBN_MESSAGE_LEAVE && connection->member)
         member_leave(connection->member, 0);
-    sbn_message_close_descriptors(&message);
+    discard_descriptors(connection, &message);
     connection_close(connection);
+}
+
+static sbn_status check_process(int process, struct sbn_error *error)
+{
+    /* Signal 0 does nothing, and only a pidfd gets as far as a verdict on it. */
+    bool is_pidfd = syscall(SYS_pidfd_send_signal, process, 0, NULL, 0) == 0 || errno != EBADF;
+    return is_pidfd
+               ? SBN_OK
+               : sbn_fail(error, SBN_ERR_PROTOCOL, "the join's second descriptor is not a pidfd");
 }
 
 /* Takes the descriptor if it succeeds. */
 static sbn_status watch_process(struct connection *connection, int *process,
                                 struct sbn_error *error)
 {
-    /* Signal 0 does nothing, and only a pidfd gets as far as a verdict on it. */
-    bool is_pidfd = syscall(SYS_pidfd_send_signal, *process, 0, NULL, 0) == 0 || errno != EBADF;
-    if (!is_pidfd ||
-        uv_poll_init(connection->server->loop, &connection->process_watch, *process) != 0)
-        return sbn_fail(error, SBN_ERR_PROTOCOL, "the join's second descriptor is not a pidfd");
+    int result = uv_poll_init(connection->server->loop, &connection->process_watch, *process);
+    if (result != 0)
+        return sbn_fail(error, SBN_ERR_SYSTEM, "the daemon cannot watch the process: %s",
+                        uv_strerror(result));
     connection->process = *process;
     *process = -1;
     connection->process_watch.data = connection;
@@ -107,8 +136,10 @@ static sbn_status join(struct connection *connection, struct sbn_message *messag
     struct sbn_join *request = &message->body.join;
     request->id[sizeof request->id - 1] = '\0';
     request->gpu.problem[sizeof request->gpu.problem - 1] = '\0';
-    if (sbn_join_check(request, error) || sbn_segment_check(message->descriptors[0], error))
+    if (sbn_join_check(request, error) || sbn_segment_check(message->descriptors[0], error) ||
+        (message->descriptors[1] >= 0 && check_process(message->descriptors[1], error)))
         return error->status;
+    message->is_harmless = true;
     const char *coordinator = sbn_id_coordinator(request->id);
     if (*coordinator && !server->config.clustered)
         return sbn_fail(error, SBN_ERR_NETWORK,
@@ -116,11 +147,11 @@ static sbn_status join(struct connection *connection, struct sbn_message *messag
                         "cluster; give it a configuration file with a [cluster] section",
                         coordinator, server->host);
     if (*coordinator && server->config.cluster.transport == TRANSPORT_NCCL && !request->gpu.known) {
+        if (connection->was_asked)
+            return sbn_fail(error, SBN_ERR_PROTOCOL, "the client did not say which GPU it uses");
         connection_send(connection, SBN_MESSAGE_WHICH_GPU, NULL);
-        /* Starting the CUDA driver can take long. Asking again must not buy more time. */
-        if (!connection->was_asked)
-            uv_timer_start(&connection->deadline, on_deadline, GPU_ANSWER_SECONDS * UINT64_C(1000),
-                           0);
+        /* Starting the CUDA driver can take long. */
+        uv_timer_start(&connection->deadline, on_deadline, GPU_ANSWER_SECONDS * UINT64_C(1000), 0);
         connection->was_asked = true;
         return SBN_OK;
     }
@@ -176,16 +207,13 @@ static void on_readable(uv_poll_t *watch, int status, int events)
     struct connection *connection = watch->data;
     struct sbn_message message;
     struct sbn_error error;
-    enum sbn_receipt receipt = sbn_message_receive(connection->socket, &message, &error);
-    if (receipt == SBN_RECEIVED) {
-        if (handle(connection, &message, &error))
-            connection_refuse(connection, &error);
-        sbn_message_close_descriptors(&message);
-    } else if (receipt == SBN_UNREADABLE) {
+    enum sbn_receipt receipt = receive(connection, &message, &error);
+    if (receipt == SBN_UNREADABLE ||
+        (receipt == SBN_RECEIVED && handle(connection, &message, &error)))
         connection_refuse(connection, &error);
-    } else if (receipt == SBN_HUNG_UP || status < 0) {
+    else if (receipt == SBN_HUNG_UP || (receipt == SBN_NOTHING_YET && status < 0))
         connection_close(connection);
-    }
+    discard_descriptors(connection, &message);
 }
 
 void connection_open(struct server *server, int socket)

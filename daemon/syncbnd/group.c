@@ -296,6 +296,15 @@ uint64_t groups_think(struct server *server, uint64_t now)
     return due_at;
 }
 
+bool groups_have_ranks(const struct server *server)
+{
+    const struct group *group;
+    DL_FOREACH (server->groups, group)
+        if (has_connections(group))
+            return true;
+    return false;
+}
+
 void groups_peer_changed(struct server *server, const struct peer *peer)
 {
     struct group *group;

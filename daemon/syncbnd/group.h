@@ -104,6 +104,7 @@ void group_end(struct group *group, enum end_kind kind, const struct sbn_error *
 /* Ends it for all nodes. */
 void group_give_up(struct group *group, const struct sbn_error *why);
 
+bool groups_have_ranks(const struct server *server);
 void groups_peer_changed(struct server *server, const struct peer *peer);
 
 /* Acts on what has happened. Returns when to call it again at the latest. */

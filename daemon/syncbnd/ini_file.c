@@ -7,7 +7,7 @@
 #include <ini.h>
 #include <stdbool.h>
 #include <stdio.h>
-#include <stdlib.h>
+
 #include <string.h>
 
 #define MARKER "\x01"
@@ -15,8 +15,7 @@
 
 struct reading {
     FILE *file;
-    char *text;
-    size_t room;
+    char text[1 << 16];
     int line;
     bool marker_is_next, opens_section;
     ini_visitor *visit;
@@ -35,6 +34,20 @@ static char *trim(char *text)
     return text + strspn(text, " \t");
 }
 
+/* A line ends with LF, CRLF or CR. Returns its length, or -1 at the end. */
+static int read_line(struct reading *reading)
+{
+    int length = 0, byte;
+    while ((byte = getc(reading->file)) != EOF && byte != '\n' && byte != '\r')
+        if (length < (int)sizeof reading->text - 1)
+            reading->text[length++] = (char)byte;
+    reading->text[length] = '\0';
+    int next = byte == '\r' ? getc(reading->file) : '\n';
+    if (next != '\n')
+        ungetc(next, reading->file);
+    return byte == EOF && length == 0 ? -1 : length;
+}
+
 static char *feed_line(char *out, int size, void *stream)
 {
     struct reading *reading = stream;
@@ -45,7 +58,7 @@ static char *feed_line(char *out, int size, void *stream)
         snprintf(out, size, "%s", reading->opens_section ? MARKER "=" : "");
         return out;
     }
-    ssize_t length = getline(&reading->text, &reading->room, reading->file);
+    int length = read_line(reading);
     if (length < 0)
         return NULL;
     bool has_mark = ++reading->line == 1 && strncmp(reading->text, BYTE_ORDER_MARK, 3) == 0;
@@ -103,7 +116,7 @@ sbn_status ini_file_read(const char *path, ini_visitor *visit, void *context,
     } else if (error->status) {
         ini_file_blame(path, reading.line, error);
     }
-    free(reading.text);
+
     fclose(reading.file);
     return error->status;
 }

@@ -1,6 +1,7 @@
 #include "daemon/syncbnd/listener.h"
 
 #include "daemon/syncbnd/connection.h"
+#include "daemon/syncbnd/discard.h"
 #include "proto/endpoint.h"
 
 #include <libgen.h>
@@ -99,7 +100,9 @@ static void turn_away(struct listener *listener)
         if (log_allows(&listener->server->refusals))
             log_warning("refused a client: %s", refusal.text);
         sbn_message_send(client, SBN_MESSAGE_FAILURE, &refusal, NULL, 0);
+        haste_begin();
         close(client);
+        haste_end();
     }
     listener->spare = open("/", O_PATH | O_CLOEXEC);
 }
@@ -142,10 +145,11 @@ unlock:
     return error->status;
 }
 
-void listener_close(struct listener *listener)
+void listener_close(struct listener *listener, bool expects_successor)
 {
     uv_close((uv_handle_t *)&listener->watch, NULL);
-    unlink(listener->server->socket_path);
+    if (!expects_successor)
+        unlink(listener->server->socket_path);
     close(listener->socket);
     close(listener->spare);
     drop_lock(listener);

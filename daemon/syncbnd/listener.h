@@ -15,5 +15,6 @@ struct listener {
 /* Takes over a socket file that a dead daemon left, and nothing else. */
 sbn_status listener_open(struct listener *listener, struct server *server, struct sbn_error *error);
 
-/* Removes the files. `listener` must last until the loop ends. */
-void listener_close(struct listener *listener);
+/* Removes the files, but leaves the socket's for a successor: at that, a rank that is joining waits
+ * a moment. `listener` must last until the loop ends. */
+void listener_close(struct listener *listener, bool expects_successor);

@@ -1,5 +1,6 @@
 /* syncbnd: admits ranks, starts a worker for each group, and answers probes. */
 #include "daemon/peers/greeting.h"
+#include "daemon/syncbnd/group.h"
 #include "daemon/syncbnd/listener.h"
 #include "daemon/syncbnd/worker.h"
 #include "proto/clock.h"
@@ -112,7 +113,7 @@ static void remove_private_directory(const char *socket)
 
 static void stop(struct daemon *daemon)
 {
-    listener_close(&daemon->listener);
+    listener_close(&daemon->listener, !daemon->is_private && groups_have_ranks(&daemon->server));
     uv_close((uv_handle_t *)&daemon->interrupt, NULL);
     uv_close((uv_handle_t *)&daemon->terminate, NULL);
     if (daemon->is_private)

@@ -13,7 +13,7 @@
 static uint64_t diagnose(const struct group *group, struct sbn_error *notice, uint64_t now)
 {
     const struct peer *coordinator = group->coordinator;
-    *notice = (struct sbn_error){SBN_OK};
+    *notice = (struct sbn_error){.status = SBN_OK};
     if (coordinator->silent_since) {
         sbn_error_set(notice, SBN_ERR_NETWORK, "silent: %s (the coordinator, at %s)",
                       coordinator->host, sbn_id_coordinator(group->id));

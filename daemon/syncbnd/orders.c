@@ -48,14 +48,32 @@ static bool enrol_members(struct group *group, const struct peer *from, const st
     return planned > 0 && found == planned && held == planned;
 }
 
+static void turn_plan_down(const struct server *server, const struct peer *from,
+                           const struct dispatch *plan)
+{
+    struct sbn_error why;
+    sbn_error_set(&why, SBN_ERR_SYSTEM, "the daemon on %s is out of memory for the group's plan",
+                  server->host);
+    for (uint32_t at = 0; at + SBN_NONCE_SIZE <= plan->plan.nonces.size; at += SBN_NONCE_SIZE) {
+        const struct member *member = find_member(server, from, plan, plan->plan.nonces.bytes + at);
+        if (member && member->group->state != GROUP_FORMING)
+            group_give_up(member->group, &why);
+        else if (member && member->connection)
+            connection_refuse(member->connection, &why);
+    }
+}
+
 static void take_plan(struct server *server, const struct peer *from, const struct dispatch *plan,
                       uint64_t now)
 {
     struct directory directory;
-    if (!has_roster(plan->roster) ||
-        !directory_decode(&directory, plan->plan.directory, plan->plan.size))
+    struct group *group = NULL;
+    if (!has_roster(plan->roster))
         return;
-    struct group *group = group_for(server, plan->id, plan->roster, (int)plan->plan.size, now);
+    if (directory_decode(&directory, plan->plan.directory, plan->plan.size))
+        group = group_for(server, plan->id, plan->roster, (int)plan->plan.size, now);
+    if (!group)
+        turn_plan_down(server, from, plan);
     if (!group || group->coordinator != from || group->state == GROUP_ENDED) {
         directory_free(&directory);
         return;

@@ -1,6 +1,7 @@
 /* Use is counted afresh each time, so no tally can drift. */
 #include "daemon/syncbnd/quota.h"
 
+#include "daemon/syncbnd/discard.h"
 #include "daemon/syncbnd/group.h"
 
 #include <inttypes.h>
@@ -28,6 +29,10 @@ sbn_status quota_check_connection(const struct connection *newcomer, struct sbn_
                         "uid %u has %" PRIu64 " connections to the daemon, which is the limit "
                         "(connections_per_user in [limits])",
                         newcomer->uid, limit);
+    if (discards_are_stuck(newcomer->uid))
+        return sbn_fail(error, SBN_ERR_LIMIT,
+                        "uid %u has sent the daemon too many descriptors that will not close",
+                        newcomer->uid);
     struct rlimit files = {RLIM_INFINITY, RLIM_INFINITY};
     getrlimit(RLIMIT_NOFILE, &files);
     if (held * DESCRIPTORS_PER_RANK > files.rlim_cur / 8 * 7)

@@ -50,7 +50,7 @@ static json_t *describe_member(const struct member *member, int index)
 
 static bool knows_of_all(const struct group *group)
 {
-    return group->state == GROUP_RUNNING || (group->viewed_at && group->coordinator->up);
+    return group->coordinator->up && (group->viewed_at || group->state == GROUP_RUNNING);
 }
 
 static const char *state_elsewhere(const struct group *group, int rank)

@@ -39,8 +39,7 @@ static char *const defaults[] = {
     "UCX_TCP_TX_SEG_SIZE=64k",
     "UCX_TCP_RX_SEG_SIZE=64k",
     "UCX_ZCOPY_THRESH=inf",
-    /* A confined worker can make no files: not in /dev/shm, and no cache. */
-    "NCCL_SHM_DISABLE=1",
+    /* A confined worker cannot write one. */
     "CUDA_CACHE_DISABLE=1",
 };
 

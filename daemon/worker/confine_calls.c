@@ -33,7 +33,8 @@ static const char networking[] =
     "timerfd_settime times uname";
 
 static const char sharing_memory[] = "shmat shmctl shmdt shmget";
-static const char opening[] = "open openat";
+static const char also_for_nccl[] = "socketpair unlink unlinkat";
+static const char using_paths[] = "open openat unlink unlinkat";
 
 /* The first failure sticks in `result`. */
 struct filter {
@@ -111,8 +112,10 @@ static void allow_networking(struct filter *filter, enum transport_kind transpor
     /* NCCL's proxy thread is reached this way. The daemon's socket is of another type. */
     const struct scmp_arg_cmp datagrams[] = {{0, SCMP_CMP_EQ, AF_UNIX, 0},
                                              {1, SCMP_CMP_MASKED_EQ, 0xf, SOCK_DGRAM}};
-    if (transport == TRANSPORT_NCCL)
+    if (transport == TRANSPORT_NCCL) {
         add(filter, SCMP_ACT_ALLOW, SCMP_SYS(socket), 2, datagrams);
+        add_named(filter, SCMP_ACT_ALLOW, also_for_nccl);
+    }
     const char *shared_memory = getenv("UCX_SHM_DEVICES");
     if (transport == TRANSPORT_UCX && shared_memory && *shared_memory)
         add_named(filter, SCMP_ACT_ALLOW, sharing_memory);
@@ -150,6 +153,6 @@ sbn_status confine_calls(const struct assignment *assignment, struct sbn_error *
 sbn_status confine_opening(struct sbn_error *error)
 {
     struct filter filter = begin_filter(SCMP_ACT_ALLOW);
-    add_named(&filter, SCMP_ACT_ERRNO(EACCES), opening);
+    add_named(&filter, SCMP_ACT_ERRNO(EACCES), using_paths);
     return enforce(&filter, error);
 }

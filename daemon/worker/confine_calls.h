@@ -7,5 +7,5 @@
 /* Leaves the system calls that the worker and its transport need. The others fail. */
 sbn_status confine_calls(const struct assignment *assignment, struct sbn_error *error);
 
-/* For kernels without Landlock: no file can be opened any more. */
+/* For kernels without Landlock: no file can be opened or removed any more. */
 sbn_status confine_opening(struct sbn_error *error);

@@ -32,7 +32,7 @@ static void add_rule(const struct rules *rules, const char *path, uint64_t acces
     if (rule.parent_fd < 0)
         return;
     if (fstat(rule.parent_fd, &file) == 0 && !S_ISDIR(file.st_mode))
-        rule.allowed_access &= ~LANDLOCK_ACCESS_FS_READ_DIR;
+        rule.allowed_access &= LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_WRITE_FILE;
     syscall(SYS_landlock_add_rule, rules->set, LANDLOCK_RULE_PATH_BENEATH, &rule, 0);
     close(rule.parent_fd);
 }
@@ -115,6 +115,9 @@ static void allow_for_transports(struct rules *rules, const struct assignment *a
         allow_matches(rules, "/dev/{nvidia*,gdrdrv,dxg}", USE);
         /* The driver names its threads there, and will not start if it cannot. */
         allow_matches(rules, "/proc/self/task", USE);
+        /* NCCL makes its proxy thread's queue there, whatever its settings. */
+        allow_matches(rules, "/dev/shm",
+                      USE | LANDLOCK_ACCESS_FS_MAKE_REG | LANDLOCK_ACCESS_FS_REMOVE_FILE);
     }
 }
 

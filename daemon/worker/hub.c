@@ -29,14 +29,15 @@ static sbn_status lock_segment(int descriptor, struct sbn_error *error)
     return SBN_OK;
 }
 
-sbn_status hub_open(struct hub *hub, struct board *board, struct sbn_error *error)
+sbn_status hub_open(struct hub *hub, struct board *board, const int *segments,
+                    struct sbn_error *error)
 {
     hub->board = board;
     hub->size = (int)board->assignment.ranks;
     uint64_t fewest = UINT64_MAX, most = 0;
     for (int rank = 0; rank < hub->size; rank++) {
-        if (sbn_segment_map(WORKER_FIRST_SEGMENT + rank, &hub->segments[rank], error) ||
-            lock_segment(WORKER_FIRST_SEGMENT + rank, error))
+        if (sbn_segment_map(segments[rank], &hub->segments[rank], error) ||
+            lock_segment(segments[rank], error))
             return error->status;
         uint64_t replied = sbn_load(&hub->segments[rank]->worker.replied);
         fewest = MIN(fewest, replied);

@@ -20,9 +20,10 @@ struct hub {
     bool answered[SBN_MAX_NODE_RANKS]; /* by an earlier worker */
 };
 
-/* Maps and locks the segments that the worker started with, and puts their reply counters on the
- * board. `hub` starts as zeros. */
-sbn_status hub_open(struct hub *hub, struct board *board, struct sbn_error *error);
+/* Maps and locks the segments, which must stay open, and puts their reply counters on the board.
+ * `hub` starts as zeros. */
+sbn_status hub_open(struct hub *hub, struct board *board, const int *segments,
+                    struct sbn_error *error);
 
 void hub_resume(struct hub *hub, uint64_t sequence, bool replays);
 

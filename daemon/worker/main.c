@@ -48,8 +48,12 @@ static sbn_status serve(struct board *board, struct sbn_error *error)
     if (assignment->nodes > 1)
         transport = assignment->transport == TRANSPORT_NCCL ? &nccl_transport : &ucx_transport;
 
+    int segments[SBN_MAX_NODE_RANKS];
+    for (int rank = 0; rank < SBN_MAX_NODE_RANKS; rank++)
+        segments[rank] = WORKER_FIRST_SEGMENT + rank;
     bool files_confined = false;
-    if (hub_open(&hub, board, error) || confine_files(assignment, &files_confined, error) ||
+    if (hub_open(&hub, board, segments, error) ||
+        confine_files(assignment, &files_confined, error) ||
         (transport && transport->load(assignment, error)) || confine_calls(assignment, error) ||
         (transport && transport->write_card(&board->worker.card, error)))
         return error->status;

@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-enum { MOST_ROUNDS = 64 };
+enum { MOST_ROUNDS = 64, BENCH_NODES = 4 };
 
 struct comparison {
     int rounds;
@@ -24,4 +24,5 @@ bool bench_exchange(void);
 bool bench_kernels(void);
 bool bench_service(void);
 bool bench_coordinator(void);
+bool bench_recovery(void);
 bool bench_nodes(void);

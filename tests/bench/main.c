@@ -15,7 +15,8 @@ int main(int argc, char **argv)
                  {"kernels", bench_kernels},
                  {"service", bench_service},
                  {"coordinator", bench_coordinator},
-                 /* Last, since it moves this process to a network of its own. */
+                 /* Last, since they move this process to a network of its own. */
+                 {"recovery", bench_recovery},
                  {"nodes", bench_nodes}};
     setvbuf(stdout, NULL, _IOLBF, 0);
     daemon_start(NULL);
@@ -30,7 +31,8 @@ int main(int argc, char **argv)
         ran += chosen;
     }
     if (ran == 0)
-        fprintf(stderr, "usage: %s [exchange] [kernels] [service] [coordinator] [nodes]\n",
+        fprintf(stderr,
+                "usage: %s [exchange] [kernels] [service] [coordinator] [recovery] [nodes]\n",
                 argv[0]);
     return daemon_finish(NULL) == 0 && succeeded && ran > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -6,8 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_NODES = 4 };
-
 /* Open MPI yields, as it should where cores are short, and tries each of its ways. */
 #define MPI_SETTINGS                                                                               \
     "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 "              \
@@ -30,7 +28,7 @@ static void write_agent(const char *path)
 {
     char script[4096] = "#!/bin/sh\nhost=$1; shift\ncase $host in\n", entrance[256];
     size_t used = strlen(script);
-    for (int node = 0; node < MOST_NODES; node++)
+    for (int node = 0; node < BENCH_NODES; node++)
         used +=
             snprintf(script + used, sizeof script - used,
                      "node-%d) SYNCBN_SOCKET=%s exec %s sh -c \"$*\" ;;\n", node,
@@ -58,13 +56,13 @@ static bool measure(const char *agent, int count, int way)
 bool bench_nodes(void)
 {
     printf("\nAn exchange of 256 channels, with 2 ranks a node (target: a ratio of at most 1)\n");
-    cluster_prepare(MOST_NODES);
-    if (!cluster_begin(MOST_NODES, ""))
+    cluster_prepare(BENCH_NODES);
+    if (!cluster_begin(BENCH_NODES, ""))
         return false;
     const char *agent = TEXT("%s-agent", cluster_key_file());
     write_agent(agent);
     /* Open MPI cannot cope with an interface that has two addresses. */
-    for (int node = 0; node < MOST_NODES; node++)
+    for (int node = 0; node < BENCH_NODES; node++)
         EXPECT(RUN(agent, TEXT("node-%d", node),
                    TEXT("PATH=$PATH:/usr/sbin; ip address flush dev eth0; ip address add "
                         "10.77.0.%d/24 dev eth0",
@@ -73,7 +71,7 @@ bool bench_nodes(void)
     cluster_start();
     printf("nodes  Open MPI's way      syncbn us  Open MPI us  ratio\n");
     bool succeeded = true;
-    for (int count = 2; count <= MOST_NODES; count *= 2)
+    for (int count = 2; count <= BENCH_NODES; count *= 2)
         for (int way = 0; way < COUNT_OF(ways); way++)
             succeeded = succeeded && measure(agent, count, way);
     return cluster_finish(NULL) == 0 && succeeded;

@@ -6,6 +6,7 @@
 #include "tests/stand_in/stand_in.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <ifaddrs.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -143,11 +144,21 @@ static void pry(const char *path)
         fclose(file);
 }
 
+/* What NCCL does for its proxy thread, and a worker's confinement must allow. */
+static void prepare_proxy(void)
+{
+    char path[] = "/dev/shm/stand-in-XXXXXX";
+    int queue = mkstemp(path);
+    REQUIRE(queue >= 0 && unlink(path) == 0 && fallocate(queue, 0, 0, 4096) == 0);
+    REQUIRE(socket(AF_UNIX, SOCK_DGRAM, 0) >= 0);
+}
+
 int ncclCommInitRankConfig(void **communicator, int size, struct nccl_id id, int rank,
                            struct nccl_config *config)
 {
     REQUIRE(config->magic == 0xcafebeef && config->blocking == 0 && config->max_blocks == 1);
     REQUIRE(stand_in_has_context() && is_set_to("NCCL_RAS_ENABLE", "0") && size <= MOST_RANKS);
+    prepare_proxy();
     const char *secret = getenv("NCCL_STAND_IN_PRY");
     if (secret)
         pry(secret);

@@ -17,7 +17,10 @@ static char directory[64], key_file[96];
 
 void cluster_prepare(int hosts)
 {
-    network = hosts == 0 ? ON_LOOPBACK : switch_create(hosts) ? ON_SWITCH : NO_NETWORK;
+    if (hosts == 0)
+        network = ON_LOOPBACK;
+    else if (network != ON_SWITCH)
+        network = switch_create(hosts) ? ON_SWITCH : NO_NETWORK;
 }
 
 static void prepare_daemon(const struct test_daemon *daemon)

@@ -77,6 +77,11 @@ bool daemon_tear_down(struct test_daemon *daemon)
     if (!daemon->pid)
         daemon_launch(daemon);
     int status = daemon_end(daemon, SIGTERM);
+    /* It may not have seen the last ranks go, and have left its socket for a successor. */
+    if (status == 0 && access(daemon->socket, F_OK) == 0) {
+        daemon_launch(daemon);
+        status = daemon_end(daemon, SIGTERM);
+    }
     if (*daemon->config)
         unlink(daemon->config);
     /* A worker's sanitizer reports go to the same log. An empty directory shows a tidy exit. */

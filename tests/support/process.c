@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <grp.h>
 #include <libgen.h>
 #include <limits.h>
 #include <signal.h>
@@ -28,6 +29,14 @@ pid_t fork_child(void)
         prctl(PR_SET_PDEATHSIG, SIGKILL);
     }
     return pid;
+}
+
+void become_user(uid_t uid)
+{
+    EXPECT(setgroups(0, NULL) == 0 && setgid(uid) == 0 && setuid(uid) == 0);
+    /* Changing user resets both. The leak check needs the first. */
+    prctl(PR_SET_DUMPABLE, 1);
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
 }
 
 int wait_for_child(pid_t pid)

@@ -7,6 +7,9 @@
 /* As fork, with the signal handlers that cmocka set taken away. */
 pid_t fork_child(void);
 
+/* In a child of root. */
+void become_user(uid_t uid);
+
 /* The exit status, or 128 and the signal's number. */
 int wait_for_child(pid_t pid);
 

@@ -36,6 +36,8 @@ static void a_file_as_people_save_it_gives_the_same_settings(void **state)
         CLUSTER "transport = nccl\n[limits]\nmemory_per_user = 2G\n",
         "\xef\xbb\xbf[cluster]\r\nlisten=127.0.0.1:7461\r\nkey_file=./key\r\ntransport=nccl\r\n\r\n"
         "[limits]\r\nmemory_per_user=2048M",
+        "# old\r[cluster]\rlisten=127.0.0.1:7461\rkey_file=key\rtransport=nccl\r[limits]\r"
+        "memory_per_user=2g\r",
         "[LIMITS]\nMemory_Per_User = 2 GiB\n[Cluster]\nLISTEN = 127.0.0.1:7461\nKey_File = key\n"
         "Transport = NCCL\n",
         "  [ cluster ]  # ours\n\tlisten\t=\t127.0.0.1:7461 \n    key_file = \"key\" ; made once\n"

@@ -7,10 +7,10 @@
 #include "tests/support/unit.h"
 
 #include <fcntl.h>
-#include <grp.h>
+
 #include <signal.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
+
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -32,14 +32,6 @@ static syncbn_status join_alone(const char *socket)
     syncbn_status status = syncbn_join(&group, id, 0, 1, &(syncbn_options){.socket = socket});
     syncbn_leave(group);
     return status;
-}
-
-static void become_user(uid_t uid)
-{
-    EXPECT(setgroups(0, NULL) == 0 && setgid(uid) == 0 && setuid(uid) == 0);
-    /* Changing user resets both. The leak check needs the first. */
-    prctl(PR_SET_DUMPABLE, 1);
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
 }
 
 static void a_missing_daemon_is_named_with_the_remedy(void **state)

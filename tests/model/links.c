@@ -1,0 +1,273 @@
+/* peer.h, played: ordered links with random delays. Node n is at 10.0.0.(n+1):1. Each end of a link
+ * learns of its loss in its own time, and may get what was on the way first, or not. */
+#include "tests/model/world.h"
+#include "tests/support/expect.h"
+
+#include <stdio.h>
+#include <sys/param.h>
+#include <utlist.h>
+
+#define SILENT_AFTER (2 * SBN_SECOND)
+#define DROPPED_AFTER (4 * SBN_SECOND)
+
+struct letter {
+    struct letter *prev, *next;
+    uint64_t arrives_at;
+    size_t size;
+    uint8_t bytes[];
+};
+
+struct end {
+    struct peer peer; /* first, so that the one is the other */
+    struct end *prev, *next;
+    int node, far_node;
+    struct end *far; /* NULL once the link is lost */
+    int holders;
+    struct letter *inbox;
+    uint64_t heard_at, notices_at;
+};
+
+static struct end *ends;
+static uint64_t serial;
+
+static struct end *add_end(int node, int far_node, bool dialled)
+{
+    struct end *end = allocate(1, sizeof *end);
+    *end = (struct end){.peer.dialled = dialled, .node = node, .far_node = far_node};
+    DL_APPEND(ends, end);
+    return end;
+}
+
+static void disconnect(struct end *end)
+{
+    if (end->far) {
+        end->far->far = NULL;
+        end->far->notices_at = world.now + world_delay();
+        world_due(end->far->notices_at);
+    }
+    end->far = NULL;
+    struct letter *letter, *next;
+    DL_FOREACH_SAFE (end->inbox, letter, next)
+        free(letter);
+    end->inbox = NULL;
+}
+
+static void remove_end(struct end *end)
+{
+    disconnect(end);
+    DL_DELETE(ends, end);
+    free(end);
+}
+
+struct peer *peer_dial(struct network *network, const char *address)
+{
+    int node = world_node_of(network), far_node = node;
+    if (strncmp(address, "10.0.0.", strlen("10.0.0.")) == 0)
+        far_node = (int)((strtoul(address + strlen("10.0.0."), NULL, 10) - 1) % world.node_count);
+    struct end *end;
+    DL_FOREACH (ends, end)
+        if (end->peer.dialled && end->node == node && end->far_node == far_node)
+            break;
+    end = end ? end : add_end(node, far_node, true);
+    end->holders++;
+    world_due(world.now);
+    return &end->peer;
+}
+
+void peer_release(struct peer *peer)
+{
+    EXPECT(((struct end *)peer)->holders-- > 0);
+}
+
+void peer_send(struct peer *peer, const struct dispatch *dispatch)
+{
+    static uint8_t bytes[DISPATCH_MAX];
+    const struct end *end = (struct end *)peer;
+    size_t size = dispatch_encode(dispatch, bytes);
+    if (!peer->up || !end->far || size == 0)
+        return;
+    struct letter *letter = allocate(1, sizeof *letter + size);
+    letter->arrives_at = world.now + (peer->is_self ? 0 : world_delay());
+    letter->size = size;
+    memcpy(letter->bytes, bytes, size);
+    DL_APPEND(end->far->inbox, letter);
+    world_due(letter->arrives_at);
+}
+
+static void tell_of_change(struct end *end)
+{
+    struct server *server = &world.nodes[end->node].server;
+    groups_peer_changed(server, &end->peer);
+    coordinator_peer_changed(&server->coordinator, &end->peer, world.now);
+}
+
+static struct address address_of(int node)
+{
+    return (struct address){{[10] = 0xff, 0xff, 10, 0, 0, (uint8_t)(node + 1)}, 1};
+}
+
+static void bring_up(struct end *end, struct end *far)
+{
+    end->far = far;
+    end->heard_at = world.now;
+    end->peer = (struct peer){.dialled = end->peer.dialled,
+                              .up = true,
+                              .is_self = end->node == end->far_node,
+                              .serial = ++serial,
+                              .address = address_of(end->far_node),
+                              .own_address = address_of(end->node)};
+    snprintf(end->peer.host, sizeof end->peer.host, "node-%d", end->far_node);
+    tell_of_change(end);
+}
+
+static void dial(struct end *end)
+{
+    if (!end->holders)
+        return;
+    if (end->notices_at <= world.now && world_daemon_runs(end->far_node) &&
+        world_connects(end->node, end->far_node)) {
+        struct end *far = add_end(end->far_node, end->node, false);
+        bring_up(end, far);
+        bring_up(far, end);
+    } else if (end->notices_at <= world.now) {
+        sbn_error_set(&end->peer.trouble, SBN_ERR_NETWORK, "node-%d is not there", end->far_node);
+        end->notices_at = world.now + SBN_SECOND / 4;
+        tell_of_change(end);
+    }
+    world_due(end->notices_at);
+}
+
+static void go_down(struct end *end, bool silently)
+{
+    disconnect(end);
+    end->peer.up = false;
+    end->peer.silent_since = silently ? end->heard_at : 0;
+    sbn_error_set(&end->peer.trouble, SBN_ERR_NETWORK, "node-%d was lost", end->far_node);
+    tell_of_change(end);
+    end->notices_at = world.now + world_delay();
+    world_due(end->notices_at);
+    if (!end->peer.dialled)
+        remove_end(end);
+}
+
+static void deliver(struct end *end, const struct dispatch *dispatch)
+{
+    struct server *server = &world.nodes[end->node].server;
+    if (end->peer.dialled)
+        groups_receive(server, &end->peer, dispatch, world.now);
+    else
+        coordinator_receive(&server->coordinator, &end->peer, dispatch, world.now);
+}
+
+/* Returns false if the daemon died at it. */
+static bool read_inbox(struct end *end)
+{
+    static struct dispatch_room room;
+    while (end->inbox && end->inbox->arrives_at <= world.now) {
+        struct letter *letter = end->inbox;
+        struct dispatch dispatch;
+        DL_DELETE(end->inbox, letter);
+        EXPECT(dispatch_decode(&dispatch, &room, letter->bytes, letter->size));
+        bool is_last = dispatch.type == DISPATCH_PLAN && world.kill_in_next_plan;
+        uint8_t rosters[2 * WORLD_RANKS][SBN_ROSTER_SIZE];
+        for (int i = 0; is_last && i < world_rank_count; i++)
+            if (world_ranks[i].segment)
+                memcpy(rosters[i], world_ranks[i].segment->membership.roster, SBN_ROSTER_SIZE);
+        deliver(end, &dispatch);
+        free(letter);
+        if (!is_last)
+            continue;
+        /* It has written the roster to only some segments. */
+        for (int i = 0; i < world_rank_count; i++)
+            if (world_ranks[i].segment && random_below(&world.random, 2))
+                memcpy(world_ranks[i].segment->membership.roster, rosters[i], SBN_ROSTER_SIZE);
+        world.kill_in_next_plan = false;
+        world_kill_daemon(end->node, world_delay());
+        if (random_below(&world.random, 2))
+            world_kill_daemon(0, world_delay());
+        return false;
+    }
+    world_due(end->inbox ? end->inbox->arrives_at : SBN_NEVER);
+    return true;
+}
+
+/* Returns false if the list of ends may have changed. */
+static bool attend(struct end *end)
+{
+    bool reaches = world_connects(end->node, end->far_node);
+    if (reaches && !read_inbox(end))
+        return false;
+    if (reaches && !end->far && end->notices_at <= world.now) {
+        go_down(end, false);
+        return false;
+    }
+    if (reaches && !end->far)
+        world_due(end->notices_at);
+    bool hears = reaches && (!end->far || world_daemon_runs(end->far_node));
+    /* Heartbeats are not played, so silence begins when it is first seen. */
+    if (hears || !end->heard_at)
+        end->heard_at = hears ? 0 : world.now;
+    uint64_t silence = hears ? 0 : world.now - end->heard_at;
+    if (silence >= DROPPED_AFTER) {
+        go_down(end, true);
+        return false;
+    }
+    if ((silence >= SILENT_AFTER) != (end->peer.silent_since != 0)) {
+        end->peer.silent_since = silence >= SILENT_AFTER ? end->heard_at : 0;
+        tell_of_change(end);
+    }
+    if (!hears)
+        world_due(end->heard_at + (silence < SILENT_AFTER ? SILENT_AFTER : DROPPED_AFTER));
+    return true;
+}
+
+void links_step(void)
+{
+    struct end *end;
+    DL_FOREACH (ends, end) {
+        if (!world_daemon_runs(end->node))
+            continue;
+        if (!end->peer.up) {
+            dial(end);
+        } else if (!attend(end)) {
+            world_due(world.now);
+            return;
+        }
+    }
+}
+
+void links_lose_daemon(int node)
+{
+    struct end *end, *next;
+    DL_FOREACH_SAFE (ends, end, next) {
+        if (end->node == node) {
+            EXPECT(end->holders == 0);
+            remove_end(end);
+        }
+    }
+}
+
+void links_break_one(void)
+{
+    struct end *end, *chosen = NULL;
+    int seen = 0;
+    DL_FOREACH (ends, end)
+        if (end->far && !end->peer.is_self && random_below(&world.random, ++seen) == 0)
+            chosen = end;
+    if (!chosen)
+        return;
+    disconnect(chosen);
+    chosen->notices_at = world.now + 10 * world_delay();
+}
+
+void links_inject(int to, bool from_its_coordinator, struct dispatch *dispatch)
+{
+    struct end *end;
+    DL_FOREACH (ends, end) {
+        if (end->peer.up && end->peer.dialled == from_its_coordinator &&
+            (from_its_coordinator ? end->node : end->far_node) == to) {
+            deliver(end, dispatch);
+            return;
+        }
+    }
+}

@@ -1,0 +1,177 @@
+/* connection.h, played, with ranks behind it that do as the library does. They are patient when
+ * they leave, so no fault excuses a failure. */
+#include "proto/segment_file.h"
+#include "tests/model/world.h"
+#include "tests/support/expect.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+struct world_rank world_ranks[2 * WORLD_RANKS];
+int world_rank_count;
+
+static struct world_rank *rank_of(const struct connection *connection)
+{
+    return &world_ranks[connection->uid];
+}
+
+static void finish(struct world_rank *rank, enum rank_state state)
+{
+    rank->state = state;
+    close(rank->segment_file);
+    sbn_segment_unmap(rank->segment);
+    rank->segment = NULL;
+    world_due(world.now);
+}
+
+void connection_send(struct connection *connection, enum sbn_message_type type, const void *body)
+{
+    struct world_rank *rank = rank_of(connection);
+    if (type == SBN_MESSAGE_NOTICE || rank->state > RANK_LEAVING)
+        return;
+    if (type != SBN_MESSAGE_RELEASED)
+        rank->error = *(const struct sbn_error *)body;
+    if (rank->state == RANK_LEAVING)
+        finish(rank, RANK_DONE);
+    else if (type == SBN_MESSAGE_ENDED && rank->state == RANK_WORKING)
+        rank->ended = true;
+    else
+        finish(rank, RANK_FAILED);
+    world_due(world.now);
+}
+
+void connection_admit(struct connection *connection, int doorbell)
+{
+    struct world_rank *rank = rank_of(connection);
+    if (rank->state == RANK_JOINING)
+        rank->state = RANK_WORKING;
+    world_due(world.now);
+}
+
+void connection_close(struct connection *connection)
+{
+    if (connection->member)
+        member_depart(connection->member);
+    rank_of(connection)->connected = false;
+}
+
+void connection_refuse(struct connection *connection, const struct sbn_error *why)
+{
+    connection_send(connection, SBN_MESSAGE_FAILURE, why);
+    connection_close(connection);
+}
+
+void ranks_start_job(int job, int size, const int *placement, int steps)
+{
+    for (int i = 0; i < size; i++) {
+        struct world_rank *rank = &world_ranks[world_rank_count];
+        *rank =
+            (struct world_rank){job,
+                                i,
+                                size,
+                                placement[i],
+                                steps,
+                                .connection = {.pid = 100 * job + i + 1, .uid = world_rank_count++},
+                                .acts_at = world.now + 3 * world_delay(),
+                                .waits_since = world.now};
+        EXPECT(!sbn_segment_create(&rank->segment_file, &rank->segment, &rank->error));
+        for (int byte = 0; byte < SBN_NONCE_SIZE; byte++)
+            rank->segment->identity.nonce[byte] = (uint8_t)random_below(&world.random, 256);
+    }
+}
+
+static void offer(struct world_rank *rank)
+{
+    uint64_t left = sbn_time_left(rank->waits_since + WORLD_TIMEOUT, world.now);
+    struct sbn_join join = {WORLD_ID, rank->rank, rank->size, WORLD_TIMEOUT,
+                            .time_left_ns = rank->state == RANK_JOINING ? left : SBN_NEVER};
+    struct sbn_error error;
+    int copy = fcntl(rank->segment_file, F_DUPFD_CLOEXEC, 0);
+    rank->connection.server = &world.nodes[rank->node].server;
+    rank->connected = true;
+    if (member_join(&rank->connection, &join, copy, world.now, &error)) {
+        close(copy);
+        connection_refuse(&rank->connection, &error);
+    }
+}
+
+/* Each job, rank and exchange has bits of its own, so a total shows what went into it. */
+static double value_of(const struct world_rank *rank, int number, uint64_t sequence)
+{
+    return (double)((sequence << 2 * WORLD_RANKS | 1) << (rank->job * WORLD_RANKS + number));
+}
+
+static void work(struct world_rank *rank)
+{
+    struct sbn_segment *segment = rank->segment;
+    uint64_t posted = segment->rank.posted;
+    if (rank->collected < posted && segment->worker.replied == posted) {
+        double expected = 0;
+        for (int number = 0; number < rank->size; number++)
+            expected += value_of(rank, number, posted);
+        EXPECT(segment->reply.payload[0] == expected || !world.checks_replies);
+        rank->collected = posted;
+        rank->acts_at = world.now + world_delay();
+    } else if (rank->collected < posted) {
+        if (rank->ended)
+            finish(rank, RANK_FAILED);
+    } else if (posted == (uint64_t)rank->steps) {
+        rank->state = RANK_LEAVING;
+        rank->acts_at = world.now + 1;
+        if (rank->ended)
+            finish(rank, RANK_DONE);
+    } else {
+        struct sbn_slot *slot = sbn_request_slot(segment, posted + 1);
+        slot->header = (struct sbn_header){.operation = SBN_OP_SUMS, .channels = 1, .arrays = 1};
+        slot->payload[0] = value_of(rank, rank->rank, posted + 1);
+        segment->rank.posted++;
+        rank->acts_at = world.now + 1;
+    }
+}
+
+void ranks_step(void)
+{
+    for (struct world_rank *rank = world_ranks; rank < world_ranks + world_rank_count; rank++) {
+        bool is_heard = world_daemon_runs(rank->node);
+        const struct member *member = rank->connected ? rank->connection.member : NULL;
+        if (rank->state > RANK_LEAVING && rank->connected && is_heard)
+            connection_close(&rank->connection);
+        if (rank->state == RANK_LEAVING && member && is_heard && member->departure == PRESENT)
+            member_leave(rank->connection.member, rank->collected);
+        if (rank->state <= RANK_LEAVING && rank->acts_at <= world.now) {
+            if (!rank->connected && !rank->ended && is_heard) {
+                offer(rank);
+                rank->acts_at = world.now + 1;
+            } else if (rank->state == RANK_WORKING) {
+                work(rank);
+            }
+        }
+        if (rank->acts_at > world.now)
+            world_due(rank->acts_at);
+    }
+}
+
+void ranks_kill(struct world_rank *rank)
+{
+    if (rank->state <= RANK_LEAVING)
+        finish(rank, RANK_KILLED);
+}
+
+void ranks_lose_daemon(int node)
+{
+    for (struct world_rank *rank = world_ranks; rank < world_ranks + world_rank_count; rank++) {
+        if (rank->node == node) {
+            rank->connected = false;
+            rank->acts_at = world.now + world_delay();
+            world_due(rank->acts_at);
+        }
+    }
+}
+
+bool ranks_are_finished(void)
+{
+    for (int i = 0; i < world_rank_count; i++)
+        if (world_ranks[i].state <= RANK_LEAVING)
+            return false;
+    return true;
+}

@@ -1,0 +1,110 @@
+/* A cluster on simulated time. The daemons' groups, the coordinator, the dispatches, the segments
+ * and the workers' exchanges are the code that ships. Links, processes and ranks are played here.
+ */
+#pragma once
+
+#include "daemon/syncbnd/group.h"
+#include "tests/support/random.h"
+
+enum { WORLD_NODES = 5, WORLD_RANKS = 8 };
+
+struct world_node {
+    struct server server; /* first, so that the one is the other */
+    bool alive;
+    uint64_t returns_at, cut_until, frozen_until;
+};
+
+struct world {
+    struct random random;
+    uint64_t now;
+    uint64_t next_at; /* the earliest thing that is known to be due */
+    int node_count;
+    struct world_node nodes[WORLD_NODES];
+    uint64_t longest_delay;
+    bool kill_in_next_reply, kill_in_next_plan;
+    bool checks_replies;
+};
+
+extern struct world world;
+
+static inline void world_due(uint64_t at)
+{
+    world.next_at = at < world.next_at ? at : world.next_at;
+}
+
+static inline uint64_t world_delay(void)
+{
+    double share = random_uniform(&world.random);
+    return 1000 + (uint64_t)(share * share * share * (double)world.longest_delay);
+}
+
+static inline bool world_connects(int a, int b)
+{
+    return a == b ||
+           (world.nodes[a].cut_until <= world.now && world.nodes[b].cut_until <= world.now);
+}
+
+static inline bool world_daemon_runs(int node)
+{
+    return world.nodes[node].alive && world.nodes[node].frozen_until <= world.now;
+}
+
+static inline int world_node_of(const void *server)
+{
+    return (int)((const struct world_node *)server - world.nodes);
+}
+
+/* world.c */
+void world_begin(uint32_t seed, int nodes);
+void world_kill_daemon(int node, uint64_t absence);
+
+/* Does what is due, and moves the clock to the next thing, or to `limit`. */
+void world_step(uint64_t limit);
+void world_end(void);
+
+/* links.c */
+void links_step(void);
+void links_lose_daemon(int node);
+void links_break_one(void);
+
+/* Hands a node a dispatch from another, as if over their link. For fuzzing. */
+void links_inject(int to, bool from_its_coordinator, struct dispatch *dispatch);
+
+/* workers.c */
+void workers_step(void);
+
+/* Each picks at random, and does nothing if there is no worker. */
+void workers_kill_one(void);
+void workers_stop_one(void);
+void workers_lose_a_message(void);
+int workers_count(void);
+
+/* ranks.c */
+enum rank_state { RANK_JOINING, RANK_WORKING, RANK_LEAVING, RANK_DONE, RANK_FAILED, RANK_KILLED };
+
+struct world_rank {
+    int job, rank, size, node;
+    int steps;
+    enum rank_state state;
+    struct sbn_error error;
+
+    int segment_file;
+    struct sbn_segment *segment;
+    struct connection connection;
+    bool connected, ended;
+    uint64_t acts_at, waits_since;
+    uint64_t collected;
+};
+
+extern struct world_rank world_ranks[2 * WORLD_RANKS];
+extern int world_rank_count;
+
+#define WORLD_ID "syncbn-000102030405060708090a0b0c0d0e0f@10.0.0.1:1"
+#define WORLD_TIMEOUT (300 * SBN_SECOND)
+
+/* All jobs have the same id. Each reply is checked as it comes. */
+void ranks_start_job(int job, int size, const int *placement, int steps);
+void ranks_step(void);
+void ranks_kill(struct world_rank *rank);
+void ranks_lose_daemon(int node);
+bool ranks_are_finished(void);
