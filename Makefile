@@ -75,6 +75,7 @@ dependencies:
 install: all ## Install under PREFIX (/usr/local), staged in DESTDIR
 	install -D -m 755 -t '$(DESTDIR)$(PREFIX)/bin' $(DAEMON) $(CONTROL)
 	install -D -m 755 -t '$(DESTDIR)$(PREFIX)/libexec/syncbn' $(WORKER)
+	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/syncbn' systemd/syncbnd.conf
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/include/syncbn' client/include/syncbn/syncbn.h
 	install -D -m 644 -t '$(DESTDIR)$(LIBDIR)' $(SHARED_FILE) $(STATIC)
 	ln -sf $(notdir $(SHARED_FILE)) '$(DESTDIR)$(LIBDIR)/$(SONAME)'

@@ -59,7 +59,8 @@ struct sbn_identity {
 /* With these, a group that forms again can tell its own segments from those of another run with
  * the same id. */
 struct sbn_membership {
-    uint8_t roster[SBN_ROSTER_SIZE]; /* BLAKE2b of all nonces, in rank order; zeros until then */
+    uint32_t enrolled;               /* the rest is set */
+    uint8_t roster[SBN_ROSTER_SIZE]; /* BLAKE2b of all nonces, in rank order */
     uint32_t epoch;
     uint32_t directory_size;
 };

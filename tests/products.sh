@@ -63,6 +63,19 @@ an_installation_serves_a_cxx_program_through_pkg_config() {
     build_and_run_as_a_user $(installed --cflags --libs) -Wl,-rpath,"$prefix/lib"
 }
 
+the_sample_configuration_needs_only_a_key() {
+    "$prefix/bin/syncbnctl" keygen "$scratch/key"
+    sed -E "s|/etc/syncbn/cluster.key|$scratch/key|; s/^#([a-z_]+ = )/\1/" "$prefix/share/syncbn/syncbnd.conf" >"$scratch/all.conf"
+    "$prefix/bin/syncbnd" --check-config "$scratch/all.conf" >"$scratch/settings"
+    grep -x 'listen = 0.0.0.0:7461' "$scratch/settings"
+    diff <(sed -n '/limits/,$p' "$scratch/settings") <("$prefix/bin/syncbnd" --check-config /dev/null)
+}
+
+the_daemon_links_no_transport() {
+    test -z "$(ldd "$build/bin/syncbnd" | grep -E 'libuc[pst]|libnccl|libcuda')"
+    ldd "$build/libexec/syncbn/syncbnd-worker" | grep libucp
+}
+
 the_static_library_links_alone() {
     rm "$prefix"/lib/libsyncbn-client.so
     # shellcheck disable=SC2046 # flags are words
@@ -140,6 +153,8 @@ check the_libraries_export_the_header_and_nothing_else
 check the_shared_library_has_a_soname_and_needs_only_libc
 check the_library_has_no_way_to_print_or_exit
 check an_installation_serves_a_cxx_program_through_pkg_config "$1"
+check the_sample_configuration_needs_only_a_key
+check the_daemon_links_no_transport
 check the_static_library_links_alone
 check the_readme_example_builds_and_runs
 check synchronized_training_follows_one_process_and_local_training_does_not

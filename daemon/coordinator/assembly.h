@@ -144,7 +144,7 @@ uint64_t planning_think(struct assembly *assembly, uint64_t now);
 void planning_retry(struct assembly *assembly, const struct sbn_error *why, uint64_t now);
 
 /* inquiry.c */
-void inquiry_receive(struct assembly *assembly, const struct dispatch *report, uint64_t now);
+void inquiry_receive(struct assembly *assembly, const struct dispatch *dispatch, uint64_t now);
 
 /* Adds the wait, if there is one, to `view`. */
 uint64_t inquiry_think(struct assembly *assembly, struct view *view, uint64_t now);

@@ -101,6 +101,7 @@ static enum channel_event take_length(struct channel *channel, uint32_t largest)
 
 static enum channel_event take_contents(struct channel *channel, struct span *frame)
 {
+    assert(channel->large);
     if (!unseal(channel, channel->large))
         return CHANNEL_CORRUPT;
     *frame = (struct span){channel->large, (uint32_t)channel->need - CHANNEL_TAG_SIZE};

@@ -197,8 +197,9 @@ static void wire_dispatch(struct wire *wire, struct dispatch *dispatch, struct d
 size_t dispatch_encode(const struct dispatch *dispatch, uint8_t *bytes)
 {
     struct wire wire = wire_for_writing(bytes, DISPATCH_MAX);
+    static struct dispatch_room untouched;
     struct dispatch copy = *dispatch;
-    wire_dispatch(&wire, &copy, NULL);
+    wire_dispatch(&wire, &copy, &untouched);
     return wire.failed ? 0 : wire.at;
 }
 

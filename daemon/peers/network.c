@@ -163,7 +163,7 @@ struct network *network_open(uv_loop_t *loop, const char *host, const struct clu
     network->serial = 1;
     network->links = (struct link_settings){
         .loop = loop,
-        .greeting = {CLUSTER_PROTOCOL_OLDEST, CLUSTER_PROTOCOL_NEWEST, SBN_VERSION},
+        .greeting = {CLUSTER_PROTOCOL_OLDEST, CLUSTER_PROTOCOL_NEWEST, .release = SBN_VERSION},
         .events = &link_events};
     struct greeting *greeting = &network->links.greeting;
     snprintf(greeting->host, sizeof greeting->host, "%s", host);

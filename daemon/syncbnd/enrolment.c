@@ -1,5 +1,8 @@
 #include "daemon/syncbnd/enrolment.h"
 
+#include "proto/atomic.h"
+#include "proto/segment_file.h"
+
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -10,17 +13,14 @@ static bool read_at(int segment, void *bytes, size_t size, off_t offset)
     return pread(segment, bytes, size, offset) == (ssize_t)size;
 }
 
-static bool write_at(int segment, const void *bytes, size_t size, off_t offset)
-{
-    return pwrite(segment, bytes, size, offset) == (ssize_t)size;
-}
-
 sbn_status enrolment_read(int segment, struct sbn_identity *identity,
                           struct sbn_membership *membership, struct sbn_error *error)
 {
     if (!read_at(segment, identity, sizeof *identity, AT(identity)) ||
         !read_at(segment, membership, sizeof *membership, AT(membership)))
         return sbn_fail(error, SBN_ERR_SYSTEM, "the daemon cannot read the segment: %m");
+    if (!membership->enrolled)
+        *membership = (struct sbn_membership){0};
     return SBN_OK;
 }
 
@@ -38,13 +38,17 @@ bool enrolment_read_directory(int segment, const struct sbn_membership *membersh
 sbn_status enrolment_write(int segment, const uint8_t *roster, uint32_t epoch,
                            const struct directory *directory, struct sbn_error *error)
 {
-    struct sbn_membership membership = {.epoch = epoch, .directory_size = directory->encoded.size};
-    memcpy(membership.roster, roster, sizeof membership.roster);
-    /* The roster last, since it vouches for the rest. */
-    if (!write_at(segment, directory->node_of_rank, directory->size * sizeof(uint16_t),
-                  AT(node_of_rank)) ||
-        !write_at(segment, directory->encoded.bytes, directory->encoded.size, AT(directory)) ||
-        !write_at(segment, &membership, sizeof membership, AT(membership)))
-        return sbn_fail(error, SBN_ERR_SYSTEM, "the daemon cannot write to a rank's segment: %m");
+    /* A write would take the file's lock, which the rank can hold for as long as it likes. */
+    struct sbn_segment *mapped;
+    if (sbn_segment_map(segment, &mapped, error))
+        return error->status;
+    memcpy(mapped->node_of_rank, directory->node_of_rank, directory->size * sizeof(uint16_t));
+    memcpy(mapped->directory, directory->encoded.bytes, directory->encoded.size);
+    mapped->membership.epoch = epoch;
+    mapped->membership.directory_size = directory->encoded.size;
+    memcpy(mapped->membership.roster, roster, SBN_ROSTER_SIZE);
+    /* Last, since this process may be killed at any instruction. */
+    sbn_store(&mapped->membership.enrolled, true);
+    sbn_segment_unmap(mapped);
     return SBN_OK;
 }

@@ -1,9 +1,9 @@
-/* What a daemon keeps in a rank's segment for its successor. It never maps one, so a rank cannot
- * make it fault, and it checks all that it reads back. */
+/* What a daemon keeps in a rank's segment for its successor. It checks all that it reads back. */
 #pragma once
 
 #include "daemon/peers/directory.h"
 
+/* The membership is zeros if there is none yet. */
 sbn_status enrolment_read(int segment, struct sbn_identity *identity,
                           struct sbn_membership *membership, struct sbn_error *error);
 

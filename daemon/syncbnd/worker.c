@@ -143,7 +143,7 @@ struct worker *worker_start(struct server *server, const struct assignment *assi
     else
         result = uv_poll_init(server->loop, &worker->link_watch, link[0]);
     worker->link = link[0];
-    if (result == 0) {
+    if (result == 0 && worker->board) {
         worker->board->version = BOARD_VERSION;
         worker->board->log_level = server->log_level;
         worker->board->assignment = *assignment;

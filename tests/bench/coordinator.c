@@ -57,7 +57,8 @@ static void report(struct actor *actor)
 {
     static struct report state = {.sequence = 1, .count = RANKS_EACH};
     for (int i = 0; i < RANKS_EACH; i++)
-        state.ranks[i] = (struct attendance){.posted = true, .request = {SBN_OP_SUMS, 256}};
+        state.ranks[i] =
+            (struct attendance){.posted = true, .request = {SBN_OP_SUMS, .channels = 256}};
     state.concerned = actor == &actors[NODES - 1];
     if (state.concerned)
         state.ranks[RANKS_EACH - 1] = (struct attendance){.departure = DIED};
@@ -120,7 +121,7 @@ bool bench_coordinator(void)
     static struct link_settings settings = {.key = key,
                                             .greeting = {CLUSTER_PROTOCOL_OLDEST,
                                                          CLUSTER_PROTOCOL_NEWEST, SBN_VERSION,
-                                                         "gpu-node-0000", 1},
+                                                         "gpu-node-0000", .port = 1},
                                             .events = &events};
     struct rlimit files;
     EXPECT(getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_max > 4 * NODES &&

@@ -143,7 +143,7 @@ static void strangers_at_the_daemons_port_get_nothing_and_stall_nobody(void **st
         randombytes_buf_deterministic(noise, sizeof noise,
                                       (uint8_t[randombytes_SEEDBYTES]){(uint8_t)i});
         if (i % 2)
-            memcpy(noise, (char[8]){"syncbn\r\n"}, 8);
+            format_text((char *)noise, sizeof noise, "syncbn\r\n");
         int link = dial("10.77.0.1", CLUSTER_PORT);
         send(link, noise, sizeof noise, MSG_NOSIGNAL);
         expect_hang_up(link);
@@ -217,7 +217,7 @@ static void mock_greet(struct mock_peer *mock, int link, bool dialled, uint32_t 
 static void meet_a_later_release(struct rank *self)
 {
     EXPECT_ERROR(rank_join(self), SYNCBN_ERR_VERSION, "future\\x1b", "syncbnd 9.0\\x0a",
-                 "versions 8 to 9", "node-0 runs " SYNCBN_VERSION, "upgrade the older");
+                 "versions 8 to 9", TEXT("node-0 runs %s", SYNCBN_VERSION), "upgrade the older");
 }
 
 static void a_daemon_with_no_version_in_common_is_named(void **state)

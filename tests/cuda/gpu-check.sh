@@ -6,6 +6,10 @@ cd "$(dirname "$0")"
 export LD_LIBRARY_PATH=$PWD/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 export PATH=$PATH:/usr/local/cuda/bin
 export TEST_SECONDS=460
+# PyTorch's NCCL will do where the system has none.
+if nccl=$(python3 -c 'import nvidia.nccl as n; print(*n.__path__)' 2>/dev/null); then
+    LD_LIBRARY_PATH=$LD_LIBRARY_PATH:$nccl/lib
+fi
 
 if [ $# = 0 ]; then
     tests/gpu-probe

@@ -375,6 +375,29 @@ static void a_group_stays_on_its_device_and_leaves_the_current_one_alone(struct 
     EXPECT(current == 1);
 }
 
+static void poll_across_a_restart(struct rank *self)
+{
+    warm_up(self);
+    if (self->rank == 0)
+        enqueue_many(self);
+    job_await(self->job, READY, 1);
+    for (int step = 0; self->rank == 1 && step < 40; step++)
+        EXPECT_OK(forward(self, NULL));
+    expect_done(self, 41);
+}
+
+static void a_polling_kernel_outlasts_the_daemon(void **state)
+{
+    struct job *job = job_create(2, NULL);
+    job_start(job, poll_across_a_restart);
+    EVENTUALLY(json_number(daemon_group(), "exchanges") == 1 &&
+               json_at(daemon_group(), "waiting/layer"));
+    daemon_stop(SIGKILL);
+    job_reach(job, READY);
+    daemon_restart();
+    assert_true(job_finish(job));
+}
+
 struct scenario {
     rank_main *main;
     int gpus;
@@ -428,6 +451,7 @@ int main(void)
         SCENARIO(a_timeout_writes_nan_and_names_the_absent_rank, 1, 3),
         SCENARIO(a_kernel_gives_up_on_a_frozen_daemon, 1, 3),
         SCENARIO(a_polling_kernel_outlasts_its_worker, 1, 0),
+        DAEMON_TEST(a_polling_kernel_outlasts_the_daemon),
         SCENARIO(a_replay_writes_nan_once_a_peer_has_gone, 1, 0),
         SCENARIO(plain_host_memory_is_refused_before_a_kernel_can_fault, 1, 0),
         SCENARIO(a_group_stays_on_its_device_and_leaves_the_current_one_alone, 2, 0),

@@ -30,6 +30,7 @@ static void read_as_the_daemon(const uint8_t **data, size_t *size)
     struct sbn_error error;
     uint8_t ranks;
     take(data, size, &ranks, 1);
+    segment->membership.enrolled = ranks < 200;
     take(data, size, &segment->membership.directory_size, sizeof(uint32_t));
     take(data, size, segment->directory, DIRECTORY_BYTES);
     HOLDS(!enrolment_read(files[0], &identity, &membership, &error));

@@ -169,10 +169,9 @@ static bool read_inbox(struct end *end)
         DL_DELETE(end->inbox, letter);
         EXPECT(dispatch_decode(&dispatch, &room, letter->bytes, letter->size));
         bool is_last = dispatch.type == DISPATCH_PLAN && world.kill_in_next_plan;
-        uint8_t rosters[2 * WORLD_RANKS][SBN_ROSTER_SIZE];
-        for (int i = 0; is_last && i < world_rank_count; i++)
-            if (world_ranks[i].segment)
-                memcpy(rosters[i], world_ranks[i].segment->membership.roster, SBN_ROSTER_SIZE);
+        uint32_t enrolled[2 * WORLD_RANKS] = {0};
+        for (int i = 0; i < world_rank_count; i++)
+            enrolled[i] = world_ranks[i].segment && world_ranks[i].segment->membership.enrolled;
         deliver(end, &dispatch);
         free(letter);
         if (!is_last)
@@ -180,7 +179,7 @@ static bool read_inbox(struct end *end)
         /* It has written the roster to only some segments. */
         for (int i = 0; i < world_rank_count; i++)
             if (world_ranks[i].segment && random_below(&world.random, 2))
-                memcpy(world_ranks[i].segment->membership.roster, rosters[i], SBN_ROSTER_SIZE);
+                world_ranks[i].segment->membership.enrolled = enrolled[i];
         world.kill_in_next_plan = false;
         world_kill_daemon(end->node, world_delay());
         if (random_below(&world.random, 2))

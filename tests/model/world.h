@@ -56,7 +56,7 @@ static inline int world_node_of(const void *server)
 
 /* world.c */
 void world_begin(uint32_t seed, int nodes);
-void world_kill_daemon(int node, uint64_t absence);
+void world_kill_daemon(int index, uint64_t absence);
 
 /* Does what is due, and moves the clock to the next thing, or to `limit`. */
 void world_step(uint64_t limit);

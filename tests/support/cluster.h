@@ -56,7 +56,7 @@ struct open_port {
     char ip[40];
     int port;
 };
-int node_open_ports(int node, struct open_port *ports, int most);
+int node_open_ports(int node, struct open_port *found, int most);
 
 /* `placement` has a character for each rank: its node, as a hexadecimal digit. */
 struct job *cluster_job(int coordinator, const char *placement, const void *argument);

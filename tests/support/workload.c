@@ -47,9 +47,9 @@ static void check_moments(int step, int size, int channel, const syncbn_stats *g
         squares += n * (value_of(step, rank, channel, 1) + mean * mean);
     }
     EXPECT(global->count == count);
-    long double mean = count ? sum / count : 0,
-                variance = count ? squares / count - mean * mean : 0;
-    EXPECT_NEAR(global->mean[channel], count ? 1000 + mean : 0, 1e-10);
+    long double mean = count > 0 ? sum / count : 0,
+                variance = count > 0 ? squares / count - mean * mean : 0;
+    EXPECT_NEAR(global->mean[channel], count > 0 ? 1000 + mean : 0, 1e-10);
     EXPECT_NEAR(global->invstd[channel] * sqrtl(variance + 1e-5L), 1, 1e-10);
 }
 
