@@ -101,10 +101,17 @@ enum sbn_receipt sbn_message_receive(int socket, struct sbn_message *message,
                             .msg_control = &control,
                             .msg_controllen = sizeof control};
 
-    ssize_t length = recvmsg(socket, &packet, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
-    /* A peer that hangs up without reading resets the connection ahead of its last words. */
-    if (length < 0 && errno == ECONNRESET)
+    /* A peer's hang-up can come ahead of its last words, twice over: as an end if both arrive
+     * during the call, and as a reset if it had not read everything. */
+    ssize_t length = 0;
+    for (int tries = 0; tries < 3; tries++) {
+        packet.msg_controllen = sizeof control;
         length = recvmsg(socket, &packet, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+        if (length < 0 && errno == EAGAIN && tries > 0)
+            return SBN_HUNG_UP;
+        if (length < 0 ? errno != ECONNRESET : length > 0 || packet.msg_controllen > 0)
+            break;
+    }
     if (length < 0)
         return errno == EAGAIN || errno == EINTR ? SBN_NOTHING_YET : SBN_HUNG_UP;
 

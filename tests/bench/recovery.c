@@ -138,9 +138,10 @@ bool bench_recovery(void)
     measure_pauses(job, "all daemons back, to the next exchange", restart_all, 1);
     measure_pauses(job, "partition of 5 s over, to the next exchange", partition, 0);
     print_row("partition begun, to another node's status", named_after, 3);
+    end_by_killing_a_rank(job);
     double seconds[TRIALS];
     for (int i = 0; i < TRIALS; i++)
-        seconds[i] = end_by_killing_a_rank(i == 0 ? job : start_job());
+        seconds[i] = end_by_killing_a_rank(start_job());
     print_row("rank killed, to the last rank's error", seconds, 0.1);
     return cluster_finish(NULL) == 0;
 }

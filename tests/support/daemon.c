@@ -103,7 +103,8 @@ json_t *daemon_status_of(const struct test_daemon *daemon)
     const struct outcome *outcome = SYNCBNCTL("status", "--json", "--socket", daemon->socket);
     status = json_loads(outcome->output, 0, NULL);
     if (outcome->status != 0 || !status)
-        expect_failed(__FILE__, __LINE__, "syncbnctl status gave: %s", outcome->output);
+        expect_failed(__FILE__, __LINE__, "syncbnctl status gave: %sThe log: %s", outcome->output,
+                      daemon_log_of(daemon));
     return status;
 }
 
