@@ -25,6 +25,7 @@ UNIT_SUBJECTS := $(PEER_FORMATS) $(call objects,daemon/coordinator/round.c daemo
 $(BUILD)/tests/unit-%: $(BUILD)/obj/tests/unit/test_%.o $(KERNELS) $(DAEMON_COMMON) $(UNIT_SUBJECTS)
 	$(call link,$(TEST_LIBS))
 
+$(BUILD)/tests/unit-gate: $(BUILD)/obj/daemon/worker/gate.o
 $(BUILD)/tests/unit-handshake: $(call objects,$(patsubst %,daemon/worker/%.c,loop link exchange reporter hub))
 
 SYSTEM_TESTS :=  $(call programs_in,system,system)
@@ -137,7 +138,7 @@ test: ## Install what is missing, and run the tests, also under ASan and UBSan
 	@$(MAKE) $(PARALLEL) cmocka-programs BUILD=$(SANITIZED) SANITIZE=address,undefined $(INSTRUMENTED)
 	@$(MAKE) $(PARALLEL) $(THREAD_TEST) BUILD=$(BUILD)/threads SANITIZE=thread $(INSTRUMENTED) CPPFLAGS=-Wno-tsan
 	@$(MAKE) $(PARALLEL) fuzzers
-	@CUDA_ARCHS='$(CUDA_ARCHS)' tests/run.sh $(CMOCKA_TESTS) 'tests/products.sh $(BUILD) $(if $(NVCC),cuda)' \
+	@CUDA_ARCHS='$(CUDA_ARCHS)' TEST_JOBS=$${TEST_JOBS:-2} tests/run.sh $(CMOCKA_TESTS) 'tests/products.sh $(BUILD) $(if $(NVCC),cuda)' \
 	    $(CMOCKA_TESTS:$(BUILD)/%=$(SANITIZED)/%) '$(FIXED_LAYOUT) $(THREAD_TEST)' \
 	    '$(FIXED_LAYOUT) tests/fuzz/run.sh 4 $(BUILT_FUZZERS)'
 

@@ -73,8 +73,12 @@ static void signal_a_worker(int node, int number, struct random *random)
 {
     pid_t workers[8];
     int count = find_children(nodes[node].daemon.pid, workers, COUNT_OF(workers));
-    if (count > 0 && count <= COUNT_OF(workers))
-        kill(workers[random_below(random, count)], number);
+    if (count == 0 || count > COUNT_OF(workers))
+        return;
+    /* Until it has taken its name, it is only a fork of the daemon. */
+    pid_t worker = workers[random_below(random, count)];
+    if (strstr(read_proc(worker, "comm"), "worker"))
+        kill(worker, number);
 }
 
 /* Mostly short, and now and then long enough to be noticed. */
@@ -161,6 +165,23 @@ static void nodes_can_be_restarted_in_turn_and_so_can_a_coordinator_without_rank
     finish_working(job);
 }
 
+static void the_key_can_be_changed_under_a_running_job(void **state)
+{
+    START_CLUSTER(NODES);
+    struct job *job = cluster_job(0, "012", &(struct workload){.steps = 3000});
+    job_start(job, workload_run);
+    EVENTUALLY(json_number(node_group(0), "exchanges") > 0);
+    assert_true(unlink(cluster_key_file()) == 0 &&
+                SYNCBNCTL("keygen", cluster_key_file())->status == 0);
+    for (int node = 0; node < NODES; node++) {
+        if (node > 0)
+            EVENTUALLY(strstr(json_text(node_group(node), "notice"), "different cluster key"));
+        node_stop(node, SIGTERM);
+        node_start(node);
+    }
+    workload_finish(job);
+}
+
 static void a_partition_that_outlasts_the_links_is_only_a_pause(void **state)
 {
     START_CLUSTER(NODES);
@@ -209,6 +230,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         CLUSTER_TEST(random_kills_stops_and_partitions_change_no_bit_and_leave_nothing),
         CLUSTER_TEST(nodes_can_be_restarted_in_turn_and_so_can_a_coordinator_without_ranks),
+        CLUSTER_TEST(the_key_can_be_changed_under_a_running_job),
         CLUSTER_TEST(a_partition_that_outlasts_the_links_is_only_a_pause),
         CLUSTER_TEST(a_node_that_comes_back_without_its_ranks_is_named),
     };

@@ -6,6 +6,7 @@
 #include "tests/support/unit.h"
 #include "tests/support/workload.h"
 
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <signal.h>
 #include <sys/eventfd.h>
@@ -229,6 +230,23 @@ static void a_rank_that_scribbles_over_its_segment_harms_only_its_group(void **s
         assert_true(*at == '\n' || (unsigned char)*at >= ' ');
 }
 
+static void a_worker_inherits_neither_files_nor_secrets(void **state)
+{
+    if (geteuid() != 0)
+        skip();
+    int inherited = fcntl(test_daemon.log, F_DUPFD, 100);
+    setenv("SOME_TOKEN", "secret", 1);
+    restart_with("");
+    close(inherited);
+    syncbn_group *group;
+    EXPECT_OK(join_alone(&group));
+    const char *worker = TEXT("/proc/%ld", json_number(daemon_group(), "worker_pid"));
+    assert_int_equal(access(TEXT("/proc/%d/fd/%d", test_daemon.pid, inherited), F_OK), 0);
+    assert_int_equal(access(TEXT("%s/fd/%d", worker, inherited), F_OK), -1);
+    assert_int_equal(RUN("grep", "-q", "SOME_TOKEN", TEXT("%s/environ", worker))->status, 1);
+    syncbn_leave(group);
+}
+
 static void running_out_of_memory_is_a_refusal_that_passes(void **state)
 {
 #ifdef __SANITIZE_ADDRESS__
@@ -257,6 +275,7 @@ int main(void)
         DAEMON_TEST(floods_stall_nobody_and_do_not_fill_the_log),
         DAEMON_TEST(a_descriptor_that_will_not_close_stalls_nobody),
         DAEMON_TEST(a_rank_that_scribbles_over_its_segment_harms_only_its_group),
+        DAEMON_TEST(a_worker_inherits_neither_files_nor_secrets),
         DAEMON_TEST(running_out_of_memory_is_a_refusal_that_passes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

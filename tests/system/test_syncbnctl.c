@@ -114,7 +114,7 @@ static void new_id_prints_a_fresh_id_that_works(void **state)
 static void health_tells_a_working_daemon_from_a_frozen_or_missing_one(void **state)
 {
     assert_int_equal(SYNCBNCTL("health")->status, 0);
-    assert_contains(daemon_log(), "ended after 1 exchanges");
+    EVENTUALLY(strstr(daemon_log(), "ended after 1 exchanges"));
 
     freeze(test_daemon.pid);
     const struct outcome *outcome = SYNCBNCTL("health", "--timeout", "0.2");
