@@ -38,7 +38,7 @@ is_present() {
     command) PATH=$PATH:/usr/sbin:/sbin command -v "${2%% *}" ;;
     module) pkg-config --exists "$2" ;;
     header) echo "#include <$2>" | ${CC:-cc} -E - ;;
-    runtime) ls "$(clang --print-runtime-dir)/libclang_rt.$2"* ;;
+    runtime) find "$(clang --print-resource-dir)/lib/" -name "libclang_rt.$2*" | grep . ;;
     file) test -e "$2" ;;
     esac >/dev/null 2>&1
 }
