@@ -17,9 +17,14 @@ __attribute__((format(printf, 1, 2))) void expect_context(const char *format, ..
 
 #define EXPECT_OK(call) expect_status(__FILE__, __LINE__, call, SYNCBN_OK, (const char *[]){NULL})
 
-/* The call fails with `status`, and its sentence holds each of the given texts. */
+/* The call fails with `status`, and its sentence holds each of the given texts. They are made after
+ * the call, since they may name what did not exist before it. */
 #define EXPECT_ERROR(call, status, ...)                                                            \
-    expect_status(__FILE__, __LINE__, call, status, (const char *[]){__VA_ARGS__, NULL})
+    do {                                                                                           \
+        syncbn_status actual_status = (call);                                                      \
+        expect_status(__FILE__, __LINE__, actual_status, status,                                   \
+                      (const char *[]){__VA_ARGS__, NULL});                                        \
+    } while (0)
 
 #define EXPECT_TEXT(text, ...)                                                                     \
     expect_text(__FILE__, __LINE__, text, (const char *[]){__VA_ARGS__, NULL})
