@@ -278,23 +278,53 @@ static void fail_to_join(struct rank *self)
     EXPECT_ERROR(rank_join(self), SYNCBN_ERR_NETWORK, "node-", self->job->argument);
 }
 
-static void expect_no_join(const char *variable, const char *reason)
+static void expect_no_join(const char *reason)
 {
-    node_stop(1, SIGTERM);
-    nodes[1].environment[0] = variable;
-    node_start(1);
     struct job *job = cluster_job(0, "01", reason);
     for (int rank = 0; rank < 2; rank++)
         job_start_unjoined(job, rank, fail_to_join);
     EXPECT(job_finish(job));
 }
 
+static void restart_node_one_with(const char *variable)
+{
+    node_stop(1, SIGTERM);
+    nodes[1].environment[0] = variable;
+    node_start(1);
+}
+
 static void ucx_that_differs_or_cannot_start_fails_the_join_and_aborts_nothing(void **state)
 {
     START_CLUSTER(2);
-    expect_no_join("UCX_TCP_TX_SEG_SIZE=8k", "UCX_TCP_TX_SEG_SIZE=8k");
-    expect_no_join("UCX_NET_DEVICES=none0", "UCX cannot start on eth0");
+    restart_node_one_with("UCX_TCP_TX_SEG_SIZE=8k");
+    expect_no_join("UCX_TCP_TX_SEG_SIZE=8k");
+    restart_node_one_with("UCX_NET_DEVICES=none0");
+    expect_no_join("UCX cannot start on eth0");
     assert_null(strstr(node_log(1), "new worker"));
+}
+
+/* Returns false if this kernel has no routing rules. */
+static bool filter_ports(int node, const char *change)
+{
+    char entrance[256];
+    const char *script =
+        TEXT("PATH=$PATH:/usr/sbin; %s ip rule %s ipproto tcp sport 20000-20099 blackhole",
+             switch_entrance(node, entrance, sizeof entrance), change);
+    return RUN("sh", "-c", script)->status == 0;
+}
+
+static void a_firewall_on_the_transports_ports_is_suspected(void **state)
+{
+    BEGIN_CLUSTER(2, "");
+    for (int node = 0; node < 2; node++) {
+        nodes[node].environment[0] = "UCX_TCP_PORT_RANGE=20000-20099";
+        if (!filter_ports(node, "add"))
+            skip();
+    }
+    cluster_start();
+    expect_no_join("see whether a firewall blocks");
+    assert_true(filter_ports(0, "del") && filter_ports(1, "del"));
+    assert_true(run_cluster_job(0, "01", join_again_and_again, NULL));
 }
 
 int main(void)
@@ -310,6 +340,7 @@ int main(void)
         CLUSTER_TEST(a_silent_node_is_named_soon_and_fails_the_group_at_the_timeout),
         CLUSTER_TEST(a_coordinator_that_cannot_be_used_is_named_with_the_cause),
         CLUSTER_TEST(ucx_that_differs_or_cannot_start_fails_the_join_and_aborts_nothing),
+        CLUSTER_TEST(a_firewall_on_the_transports_ports_is_suspected),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
