@@ -23,7 +23,7 @@
 static struct {
     const struct assignment *assignment;
     struct sbn_cuda_driver cuda;
-    struct nccl_library library;
+    struct nccl_library api;
     struct nccl_id id;
     void *stream, *communicator;
     enum { UNMADE, INITIALIZING, WARMING_UP, READY } state;
@@ -43,9 +43,9 @@ static sbn_status check_nccl(int result, const char *action, struct sbn_error *e
 {
     if (result == NCCL_SUCCESS || result == NCCL_IN_PROGRESS)
         return SBN_OK;
-    const char *detail = nccl.library.last_error(nccl.communicator);
+    const char *detail = nccl.api.last_error(nccl.communicator);
     return sbn_fail(error, SBN_ERR_NETWORK, "NCCL cannot %s: %s%s%s", action,
-                    nccl.library.error_text(result), *detail ? ": " : "", detail);
+                    nccl.api.error_text(result), *detail ? ": " : "", detail);
 }
 
 static sbn_status find_gpu(int *device, struct sbn_error *error)
@@ -94,18 +94,18 @@ static sbn_status load(const struct assignment *assignment, struct sbn_error *er
     if (gate_find_interface(interface + 1, sizeof interface - 1, error))
         return error->status;
     setenv("NCCL_SOCKET_IFNAME", interface, 1);
-    if (nccl_library_load(&nccl.library, assignment->nccl_library, error))
+    if (nccl_library_load(&nccl.api, assignment->nccl_library, error))
         return error->status;
     return take_gpu(error);
 }
 
 static sbn_status write_card(struct card *card, struct sbn_error *error)
 {
-    snprintf(card->settings, sizeof card->settings, "NCCL %d.%d.%d", nccl.library.version / 10000,
-             nccl.library.version / 100 % 100, nccl.library.version % 100);
+    snprintf(card->settings, sizeof card->settings, "NCCL %d.%d.%d", nccl.api.version / 10000,
+             nccl.api.version / 100 % 100, nccl.api.version % 100);
     if (nccl.assignment->node != 0)
         return SBN_OK;
-    if (check_nccl(nccl.library.get_unique_id(&nccl.id), "make an id", error))
+    if (check_nccl(nccl.api.get_unique_id(&nccl.id), "make an id", error))
         return error->status;
     card->size = sizeof nccl.id;
     memcpy(card->bytes, &nccl.id, sizeof nccl.id);
@@ -134,8 +134,8 @@ static sbn_status gather(const struct partial *own, size_t stride, struct sbn_er
     nccl.stride = stride;
     char *place = nccl.gathered + stride * nccl.assignment->node;
     memcpy(place, own, MIN(stride, partial_size(own)));
-    return check_nccl(nccl.library.all_gather(place, nccl.gathered, stride, NCCL_BYTES,
-                                              nccl.communicator, nccl.stream),
+    return check_nccl(nccl.api.all_gather(place, nccl.gathered, stride, NCCL_BYTES,
+                                          nccl.communicator, nccl.stream),
                       "gather", error);
 }
 
@@ -144,7 +144,7 @@ static sbn_status poll_completion(bool *complete, struct sbn_error *error)
     const char *action = nccl.state == READY ? "gather" : "connect";
     int result = NCCL_IN_PROGRESS;
     *complete = false;
-    if (check_nccl(nccl.library.get_async_error(nccl.communicator, &result), action, error) ||
+    if (check_nccl(nccl.api.get_async_error(nccl.communicator, &result), action, error) ||
         check_nccl(result, action, error))
         return error->status;
     if (result == NCCL_IN_PROGRESS)
@@ -154,7 +154,7 @@ static sbn_status poll_completion(bool *complete, struct sbn_error *error)
         return SBN_OK;
     /* A kernel that NCCL gave up on ends normally, with nothing valid in the buffer. */
     if (check_cuda(state, "run NCCL's kernel", error) ||
-        check_nccl(nccl.library.get_async_error(nccl.communicator, &result), action, error) ||
+        check_nccl(nccl.api.get_async_error(nccl.communicator, &result), action, error) ||
         check_nccl(result, action, error))
         return error->status;
     *complete = true;
@@ -167,8 +167,8 @@ static sbn_status connect_all(bool *connected, struct sbn_error *error)
     if (nccl.state == UNMADE) {
         struct nccl_config config = nccl_modest_config();
         nccl.state = INITIALIZING;
-        return check_nccl(nccl.library.init_rank(&nccl.communicator, (int)nccl.assignment->nodes,
-                                                 nccl.id, (int)nccl.assignment->node, &config),
+        return check_nccl(nccl.api.init_rank(&nccl.communicator, (int)nccl.assignment->nodes,
+                                             nccl.id, (int)nccl.assignment->node, &config),
                           "connect", error);
     }
     bool complete;
