@@ -65,19 +65,22 @@ static sbn_status offer_segment(const syncbn_group *group, const struct sbn_endp
     return status;
 }
 
+/* Nobody can need the segment of a rank that has failed, or that is alone. */
+static bool may_be_needed(const syncbn_group *group)
+{
+    return !sbn_is_broken(group->segment) && group->join.size > 1;
+}
+
 static void ask_to_leave(const syncbn_group *group)
 {
-    /* Nobody can need the segment of a rank that has failed, or that is alone. */
-    bool needed = !sbn_is_broken(group->segment) && group->join.size > 1;
-    uint64_t last_reply = needed ? sbn_load(&group->segment->worker.replied) : 0;
+    uint64_t last_reply = may_be_needed(group) ? sbn_load(&group->segment->worker.replied) : 0;
     sbn_message_send(group->daemon.socket, SBN_MESSAGE_LEAVE, &last_reply, NULL, 0);
 }
 
 static bool is_done(const syncbn_group *group)
 {
     return sbn_load(&group->session.dismissed) ||
-           (sbn_load(&group->session.leaving) &&
-            (sbn_is_broken(group->segment) || group->join.size == 1));
+           (sbn_load(&group->session.leaving) && !may_be_needed(group));
 }
 
 /* Returns false if the deadline passed, or the rank no longer cares. */
@@ -100,7 +103,7 @@ static bool find_next_daemon(syncbn_group *group, uint64_t join_by, uint64_t dea
     return false;
 }
 
-enum outcome { GOES_ON, JOINED, RELEASED, ENDED, FAILED };
+enum outcome { GOES_ON, JOINED, ENDED, FAILED };
 
 static enum outcome take_message(syncbn_group *group, struct sbn_message *message, uint64_t join_by,
                                  struct sbn_error *error)
@@ -119,8 +122,9 @@ static enum outcome take_message(syncbn_group *group, struct sbn_message *messag
         sbn_claim_gpu(&group->join.gpu);
         return offer_segment(group, &group->daemon, join_by, error) ? FAILED : GOES_ON;
     case SBN_MESSAGE_RELEASED:
+        /* A rank that is leaving takes no notice of a failure. */
         sbn_error_set(error, SBN_ERR_PROTOCOL, "the daemon released a rank that had not left");
-        return RELEASED;
+        return FAILED;
     case SBN_MESSAGE_ENDED:
         sbn_endpoint_relay(&group->daemon, &message->body.failure, error);
         return ENDED;

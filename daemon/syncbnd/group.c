@@ -9,8 +9,7 @@
 #include <unistd.h>
 #include <utlist.h>
 
-struct group *group_for(struct server *server, const char *id, const uint8_t *roster, int size,
-                        uint64_t now)
+struct group *group_for(struct server *server, const char *id, const uint8_t *roster, int size)
 {
     struct group *group;
     DL_FOREACH (server->groups, group)
@@ -30,7 +29,7 @@ struct group *group_for(struct server *server, const char *id, const uint8_t *ro
     memcpy(group->roster, roster, sizeof group->roster);
     group->size = size;
     group->state = has_roster(roster) ? GROUP_PAUSED : GROUP_FORMING;
-    group->created_at = now;
+
     group->doorbell = -1;
     DL_APPEND(server->groups, group);
     return group;
@@ -112,7 +111,7 @@ sbn_status member_join(struct connection *connection, const struct sbn_join *joi
         return error->status;
     if (join->time_left_ns == SBN_NEVER && !has_roster(stored.roster))
         return sbn_fail(error, SBN_ERR_PROTOCOL, "the segment's roster has been overwritten");
-    struct group *group = group_for(connection->server, join->id, stored.roster, join->size, now);
+    struct group *group = group_for(connection->server, join->id, stored.roster, join->size);
     if (group && check_room(group, join->rank, error))
         return error->status;
     struct member *member = group ? malloc(sizeof *member) : NULL;
@@ -168,6 +167,15 @@ struct dispatch group_dispatch(const struct group *group, enum dispatch_type typ
         .type = type, .id = group->id, .epoch = group->epoch, .node = group->shift.node};
     memcpy(dispatch.roster, group->roster, sizeof dispatch.roster);
     return dispatch;
+}
+
+void group_send_trouble(const struct group *group, enum trouble_kind kind,
+                        const struct sbn_error *why)
+{
+    struct dispatch news = group_dispatch(group, DISPATCH_TROUBLE);
+    news.trouble.kind = (uint8_t)kind;
+    news.trouble.why = why;
+    peer_send(group->coordinator, &news);
 }
 
 void group_end(struct group *group, enum end_kind kind, const struct sbn_error *why)
@@ -231,13 +239,9 @@ static void keep_coordinator_informed(struct group *group, uint64_t now)
     DL_FOREACH (group->members, member)
         if (member->connection && (is_new || !member->offered))
             offer(group, member, now);
-    if (group->owes_word) {
-        struct dispatch word = group_dispatch(group, DISPATCH_TROUBLE);
-        word.trouble.kind = TROUBLE_FATAL;
-        word.trouble.why = &group->ending;
-        peer_send(group->coordinator, &word);
-        group->owes_word = false;
-    }
+    if (group->owes_word)
+        group_send_trouble(group, TROUBLE_FATAL, &group->ending);
+    group->owes_word = false;
     DL_FOREACH (group->members, member)
         if (!member->connection && (is_new || !member->offered))
             offer(group, member, now);

@@ -55,7 +55,7 @@ struct group {
     uint8_t roster[SBN_ROSTER_SIZE];
     int size;
     enum group_state state;
-    uint64_t created_at, due_at;
+    uint64_t due_at;
     struct member *members;
 
     struct peer *coordinator;
@@ -95,10 +95,11 @@ void member_depart(struct member *member);
 void member_move(struct member *member, struct group *to);
 
 /* Finds the group, or makes it. Returns NULL if memory runs out. */
-struct group *group_for(struct server *server, const char *id, const uint8_t *roster, int size,
-                        uint64_t now);
+struct group *group_for(struct server *server, const char *id, const uint8_t *roster, int size);
 
 struct dispatch group_dispatch(const struct group *group, enum dispatch_type type);
+void group_send_trouble(const struct group *group, enum trouble_kind kind,
+                        const struct sbn_error *why);
 void group_end(struct group *group, enum end_kind kind, const struct sbn_error *why);
 
 /* Ends it for all nodes. */

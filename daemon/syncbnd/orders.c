@@ -71,7 +71,7 @@ static void take_plan(struct server *server, const struct peer *from, const stru
     if (!has_roster(plan->roster))
         return;
     if (directory_decode(&directory, plan->plan.directory, plan->plan.size))
-        group = group_for(server, plan->id, plan->roster, (int)plan->plan.size, now);
+        group = group_for(server, plan->id, plan->roster, (int)plan->plan.size);
     if (!group)
         turn_plan_down(server, from, plan);
     if (!group || group->coordinator != from || group->state == GROUP_ENDED) {

@@ -166,15 +166,6 @@ static void relay_report(struct group *group, const struct board *board, uint64_
     peer_send(group->coordinator, &news);
 }
 
-static void send_trouble(const struct group *group, enum trouble_kind kind,
-                         const struct sbn_error *why)
-{
-    struct dispatch news = group_dispatch(group, DISPATCH_TROUBLE);
-    news.trouble.kind = (uint8_t)kind;
-    news.trouble.why = why;
-    peer_send(group->coordinator, &news);
-}
-
 static void relay_trouble(struct group *group, const struct board *board)
 {
     struct sbn_error cause, why;
@@ -188,7 +179,7 @@ static void relay_trouble(struct group *group, const struct board *board)
         return;
     }
     group->state = GROUP_PAUSED;
-    send_trouble(group, TROUBLE_TRANSPORT, &why);
+    group_send_trouble(group, TROUBLE_TRANSPORT, &why);
 }
 
 /* Returns what is wrong with the worker, or NULL. */
@@ -227,7 +218,7 @@ static void replace_worker(struct group *group, const char *fault, uint64_t now)
     }
     log_warning("group %s needs a new worker: %s", group->name, why.text);
     group->state = GROUP_PAUSED;
-    send_trouble(group, TROUBLE_CRASH, &why);
+    group_send_trouble(group, TROUBLE_CRASH, &why);
 }
 
 uint64_t shift_think(struct group *group, uint64_t now)

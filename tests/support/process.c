@@ -136,8 +136,7 @@ double cpu_seconds(pid_t pid)
 
 void sleep_seconds(double seconds)
 {
-    struct timespec span = sbn_timespec((uint64_t)(seconds * (double)SBN_SECOND));
-    nanosleep(&span, NULL);
+    sbn_sleep((uint64_t)(seconds * (double)SBN_SECOND));
 }
 
 double now_seconds(void)
