@@ -59,10 +59,10 @@ $(BUILD)/obj/%.o: %.c $(SETTINGS) | dependencies
 PROTO := $(call objects,$(wildcard proto/*.c))
 $(BUILD)/obj/proto/merge.o: FILE_FLAGS := -O3
 
-include kernels/kernels.mk client/client.mk daemon/daemon.mk tests/tests.mk
+include kernels/kernels.mk client/client.mk daemon/daemon.mk packaging/packaging.mk tests/tests.mk
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)
 
-.PHONY: all dependencies install demo clean help FORCE
+.PHONY: all dependencies demo clean help FORCE
 
 all: $(PROGRAMS) $(LIBRARIES) ## Build the daemon, syncbnctl and the library
 ifeq ($(NVCC),)
@@ -71,18 +71,6 @@ endif
 
 dependencies:
 	@packaging/packages.sh check build
-
-install: all ## Install under PREFIX (/usr/local), staged in DESTDIR
-	install -D -m 755 -t '$(DESTDIR)$(PREFIX)/bin' $(DAEMON) $(CONTROL)
-	install -D -m 755 -t '$(DESTDIR)$(PREFIX)/libexec/syncbn' $(WORKER)
-	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/syncbn' systemd/syncbnd.conf
-	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/include/syncbn' client/include/syncbn/syncbn.h
-	install -D -m 644 -t '$(DESTDIR)$(LIBDIR)' $(SHARED_FILE) $(STATIC)
-	ln -sf $(notdir $(SHARED_FILE)) '$(DESTDIR)$(LIBDIR)/$(SONAME)'
-	ln -sf $(SONAME) '$(DESTDIR)$(LIBDIR)/libsyncbn-client.so'
-	install -d '$(DESTDIR)$(LIBDIR)/pkgconfig'
-	@$(call write_pc,$(PREFIX),$(LIBDIR:$(PREFIX)/%=$${prefix}/%),$${prefix}/include) > '$(DESTDIR)$(LIBDIR)/pkgconfig/syncbn-client.pc'
-	@if [ -z '$(DESTDIR)' ] && [ "$$(id -u)" = 0 ]; then ldconfig; fi
 
 demo: ## Install what is missing, and train on Fashion-MNIST with four processes
 	@packaging/packages.sh install build demo

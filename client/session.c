@@ -11,12 +11,16 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <sys/param.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #define RETRY_AFTER (20 * SBN_MILLISECOND)
 #define LEAVE_PATIENCE (5 * SBN_SECOND)
+
+/* A daemon answers a join at once. systemd keeps the socket open even for one that cannot start. */
+#define FIRST_WORD_PATIENCE (30 * SBN_SECOND)
 
 static void set_notice(syncbn_group *group, const struct sbn_error *notice)
 {
@@ -139,9 +143,12 @@ static enum outcome attend(syncbn_group *group, uint64_t join_by, struct sbn_err
 {
     uint64_t deadline = join_by == SBN_NEVER ? SBN_NEVER : join_by + SBN_GRACE;
     enum outcome outcome = GOES_ON;
+    uint64_t answer_by =
+        join_by == SBN_NEVER ? deadline : MIN(deadline, sbn_now() + FIRST_WORD_PATIENCE);
     while (outcome == GOES_ON) {
         struct sbn_message message;
-        enum sbn_receipt receipt = sbn_endpoint_next(&group->daemon, deadline, &message, error);
+        enum sbn_receipt receipt = sbn_endpoint_next(&group->daemon, answer_by, &message, error);
+        answer_by = deadline;
         if (receipt == SBN_RECEIVED) {
             outcome = take_message(group, &message, join_by, error);
             continue;

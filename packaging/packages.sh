@@ -15,6 +15,8 @@ build module jansson libjansson-dev
 build module libsodium libsodium-dev
 build header utlist.h uthash-dev
 build module inih libinih-dev
+build module libmicrohttpd libmicrohttpd-dev
+build module libsystemd libsystemd-dev
 build module libseccomp libseccomp-dev
 build module ucx libucx-dev
 demo module zlib zlib1g-dev
@@ -24,6 +26,13 @@ test module cmocka libcmocka-dev
 test command ip iproute2
 test command clang clang
 test runtime fuzzer libclang-rt-dev
+test command curl curl
+test command prometheus prometheus
+test command promtool prometheus
+test command mandoc mandoc
+deb command dh debhelper
+service command debootstrap debootstrap
+service command systemd-nspawn systemd-container
 bench command mpirun openmpi-bin
 bench module ompi-c libopenmpi-dev
 lint command clang-format clang-format

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #define PREFIX "syncbn-"
+#define PROBE_PREFIX "health-"
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.-_"
 enum { PREFIX_LENGTH = sizeof PREFIX - 1, DIGITS = 32, SECRET_END = PREFIX_LENGTH + DIGITS };
 static_assert(SECRET_END + 1 + SBN_ADDRESS_MAX == SBN_ID_MAX, "an address fills the rest of an id");
@@ -54,9 +55,20 @@ sbn_status sbn_id_create(char id[SBN_ID_MAX], const char *coordinator, struct sb
     return SBN_OK;
 }
 
+void sbn_id_make_probe(char id[SBN_ID_MAX])
+{
+    static_assert(sizeof PROBE_PREFIX == sizeof PREFIX, "the one takes the other's place");
+    memcpy(id, PROBE_PREFIX, PREFIX_LENGTH); /* NOLINT(bugprone-not-null-terminated-result) */
+}
+
+bool sbn_id_is_probe(const char *id)
+{
+    return strncmp(id, PROBE_PREFIX, PREFIX_LENGTH) == 0;
+}
+
 sbn_status sbn_id_check(const char *id, struct sbn_error *error)
 {
-    if (id && strncmp(id, PREFIX, PREFIX_LENGTH) == 0 &&
+    if (id && (strncmp(id, PREFIX, PREFIX_LENGTH) == 0 || sbn_id_is_probe(id)) &&
         strspn(id + PREFIX_LENGTH, "0123456789abcdef") == DIGITS &&
         (!id[SECRET_END] || (id[SECRET_END] == '@' &&
                              sbn_address_parse(id + SECRET_END + 1, &(struct sbn_host_port){0}))))

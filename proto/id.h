@@ -22,6 +22,11 @@ bool sbn_address_parse(const char *text, struct sbn_host_port *parts);
 /* `coordinator` is HOST:PORT, or "" for a group on one node. */
 sbn_status sbn_id_create(char id[SBN_ID_MAX], const char *coordinator, struct sbn_error *error);
 
+/* A probe's group stays out of the log, the metrics and the history. If it has two ranks, its
+ * coordinator provides the second. */
+void sbn_id_make_probe(char id[SBN_ID_MAX]);
+bool sbn_id_is_probe(const char *id);
+
 /* A failure never quotes the id. */
 sbn_status sbn_id_check(const char *id, struct sbn_error *error);
 

@@ -184,3 +184,28 @@ void sbn_merge_finish(struct sbn_header *total, double *payload)
                    payload + sbn_array_offset(channels, SBN_VARIANCE),
                    total->count ? (double)total->count : 1, total->eps);
 }
+
+/* Adding one to an exponent of all ones carries into the sign. */
+WIDEST_VECTORS static bool is_all_finite(size_t channels, const double *values)
+{
+    uint64_t carries = 0;
+    for (size_t c = 0; c < channels; c++) {
+        uint64_t bits;
+        memcpy(&bits, &values[c], sizeof bits);
+        carries |= (bits & UINT64_C(0x7ff) << 52) + (UINT64_C(1) << 52);
+    }
+    return !(carries >> 63);
+}
+
+int sbn_find_non_finite(const struct sbn_header *header, const double *payload)
+{
+    uint32_t lowest = header->channels;
+    for (uint32_t array = 0; array < header->arrays; array++) {
+        const double *values = payload + sbn_array_offset(header->channels, array);
+        if (is_all_finite(lowest, values))
+            continue;
+        for (uint32_t c = 0; c < lowest; c++)
+            lowest = isfinite(values[c]) ? lowest : c;
+    }
+    return lowest < header->channels ? (int)lowest : -1;
+}

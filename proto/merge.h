@@ -30,3 +30,6 @@ void sbn_merge_combine(struct sbn_header *total, double *payload, const struct s
 
 /* Makes the total a reply. */
 void sbn_merge_finish(struct sbn_header *total, double *payload);
+
+/* The lowest channel in which a valid request or total holds an infinity or a NaN, or -1. */
+int sbn_find_non_finite(const struct sbn_header *header, const double *payload);

@@ -148,6 +148,8 @@ sbn_status sbn_join_check(const struct sbn_join *join, struct sbn_error *error)
                         sbn_seconds(join->timeout_ns), sbn_seconds(SBN_LONGEST_TIMEOUT));
     if (sbn_id_check(join->id, error))
         return error->status;
+    if (join->size > 2 && sbn_id_is_probe(join->id))
+        return sbn_fail(error, SBN_ERR_LIMIT, "a probe's group has at most 2 ranks");
     if (join->size > SBN_MAX_NODE_RANKS && !*sbn_id_coordinator(join->id))
         return sbn_fail(error, SBN_ERR_LIMIT,
                         "the group's size is %d, but its id is for one node, where the limit is %d "

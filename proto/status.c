@@ -14,6 +14,14 @@ const char *sbn_status_name(uint32_t status)
     return status < SBN_STATUS_COUNT ? names[status] : "unknown status";
 }
 
+const char *sbn_status_code(uint32_t status)
+{
+#define CODE(name, text) #name,
+    static const char *const codes[] = {"OK", SBN_FAILURES(CODE)};
+#undef CODE
+    return codes[status];
+}
+
 void sbn_error_set(struct sbn_error *error, sbn_status status, const char *format, ...)
 {
     va_list arguments;

@@ -35,6 +35,9 @@ struct sbn_error {
 
 const char *sbn_status_name(uint32_t status);
 
+/* "TIMEOUT" for SBN_ERR_TIMEOUT. The status must be valid. */
+const char *sbn_status_code(uint32_t status);
+
 /* Fills in `error`, and returns `status`. */
 #define sbn_fail(error, status, ...) (sbn_error_set(error, status, __VA_ARGS__), (status))
 

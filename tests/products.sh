@@ -5,8 +5,8 @@
 set -u
 build=$(realpath "$1")
 with_cuda=${2:-}
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+# shellcheck source=tests/tap.sh
+. tests/tap.sh
 prefix=$scratch/stage/opt/syncbn
 dataset=${FASHION_MNIST:-/usr/share/datasets/fashion-mnist}
 export SYNCBN_SOCKET=$scratch/none.sock CUDA_VISIBLE_DEVICES=
@@ -65,10 +65,42 @@ an_installation_serves_a_cxx_program_through_pkg_config() {
 
 the_sample_configuration_needs_only_a_key() {
     "$prefix/bin/syncbnctl" keygen "$scratch/key"
-    sed -E "s|/etc/syncbn/cluster.key|$scratch/key|; s/^#([a-z_]+ = )/\1/" "$prefix/share/syncbn/syncbnd.conf" >"$scratch/all.conf"
+    sed -E "s|/etc/syncbn/cluster.key|$scratch/key|; s/^#([a-z_]+ = |\[)/\1/" "$prefix/share/syncbn/syncbnd.conf" >"$scratch/all.conf"
     "$prefix/bin/syncbnd" --check-config "$scratch/all.conf" >"$scratch/settings"
     grep -x 'listen = 0.0.0.0:7461' "$scratch/settings"
     diff <(sed -n '/limits/,$p' "$scratch/settings") <("$prefix/bin/syncbnd" --check-config /dev/null)
+}
+
+# Usage: completions WORD...
+completions() {
+    # shellcheck source=packaging/completion.bash
+    . "$prefix/share/bash-completion/completions/$1"
+    COMP_WORDS=("$@") COMP_CWORD=$(($# - 1)) COMPREPLY=()
+    "_$1" || true
+    printf '%s\n' "${COMPREPLY[@]}"
+}
+
+every_option_has_a_manual_entry_and_completes() {
+    mandoc -T lint -W warning "$prefix"/share/man/man*/*
+    completions syncbnd '' >"$scratch/syncbnd"
+    for command in $(completions syncbnctl '' | grep -v '^-'); do
+        completions syncbnctl "$command" ''
+    done >"$scratch/syncbnctl"
+    for program in syncbnd syncbnctl; do
+        for option in $("$prefix/bin/$program" --help | grep -oE -- '--[a-z-]+'); do
+            grep -x -- "$option" "$scratch/$program"
+            grep -F -- "${option//-/\\-}" "$prefix"/share/man/man?/$program.?
+        done
+    done
+    while read -r key _; do
+        grep -E "^\.B[IR] $key " "$prefix/share/man/man5/syncbnd.conf.5"
+    done < <(grep ' = ' "$scratch/settings")
+    test "$(completions syncbnctl he)" = health
+}
+
+each_alert_fires_for_its_fault_alone() {
+    promtool check rules "$prefix/share/syncbn/alerts.yml"
+    promtool test rules tests/service/alerts.yml
 }
 
 the_daemon_links_no_transport() {
@@ -123,30 +155,8 @@ the_gpu_check_fails_where_there_is_no_gpu() {
     grep 'no usable GPU' "$scratch/said"
 }
 
-number=0 failed=0
-check() {
-    number=$((number + 1))
-    (
-        set -eo pipefail
-        "$@"
-    ) >"$scratch/output" 2>&1
-    # shellcheck disable=SC2181 # a condition would switch set -e off
-    if [ $? = 0 ]; then
-        echo "ok $number - $1"
-    else
-        echo "not ok $number - $1"
-        sed 's/^/# /' "$scratch/output"
-        failed=1
-    fi
-}
-
 check_with_cuda() {
-    if [ -n "$with_cuda" ]; then
-        check "$@"
-    else
-        number=$((number + 1))
-        echo "ok $number # SKIP $1, since there is no nvcc"
-    fi
+    if [ -n "$with_cuda" ]; then check "$@"; else skip "$1" "there is no nvcc"; fi
 }
 
 check the_libraries_export_the_header_and_nothing_else
@@ -154,6 +164,8 @@ check the_shared_library_has_a_soname_and_needs_only_libc
 check the_library_has_no_way_to_print_or_exit
 check an_installation_serves_a_cxx_program_through_pkg_config "$1"
 check the_sample_configuration_needs_only_a_key
+check every_option_has_a_manual_entry_and_completes
+check each_alert_fires_for_its_fault_alone
 check the_daemon_links_no_transport
 check the_static_library_links_alone
 check the_readme_example_builds_and_runs
@@ -162,4 +174,4 @@ check the_trainer_gets_the_same_losses_on_simulated_gpus
 check the_gpu_benchmark_runs_on_the_simulator
 check_with_cuda every_kernel_compiles_for_every_target_without_spills
 check_with_cuda the_gpu_check_fails_where_there_is_no_gpu
-exit $failed
+finish

@@ -26,7 +26,7 @@ $(BUILD)/tests/unit-%: $(BUILD)/obj/tests/unit/test_%.o $(KERNELS) $(DAEMON_COMM
 	$(call link,$(TEST_LIBS))
 
 $(BUILD)/tests/unit-gate: $(BUILD)/obj/daemon/worker/gate.o
-$(BUILD)/tests/unit-handshake: $(call objects,$(patsubst %,daemon/worker/%.c,loop link exchange reporter hub))
+$(BUILD)/tests/unit-handshake: $(call objects,$(patsubst %,daemon/worker/%.c,loop link exchange reporter hub tally))
 
 SYSTEM_TESTS :=  $(call programs_in,system,system)
 $(BUILD)/tests/system-confinement: $(call objects,$(wildcard daemon/worker/confine_*.c))
@@ -42,8 +42,8 @@ $(BUILD)/tests/cluster-%: $(BUILD)/obj/tests/cluster/test_%.o $(SUPPORT) $(PEER_
 
 # The model plays the links, processes and clients around these.
 MODEL := $(call objects,$(filter-out tests/model/test_%,$(wildcard tests/model/*.c)) tests/support/expect.c \
-           $(patsubst %,daemon/syncbnd/%.c,group orders notices shift enrolment) \
-           $(patsubst %,daemon/worker/%.c,hub reporter exchange partial allreduce)) \
+           $(patsubst %,daemon/syncbnd/%.c,group orders notices shift enrolment meter history) \
+           $(patsubst %,daemon/worker/%.c,hub reporter exchange tally partial allreduce)) \
          $(call daemon_objects,coordinator) $(PEER_FORMATS) $(DAEMON_COMMON) $(call objects,client/error.c)
 MODEL_TESTS := $(call programs_in,model,model)
 $(BUILD)/tests/model-%: $(BUILD)/obj/tests/model/test_%.o $(MODEL)
@@ -70,9 +70,21 @@ $(BUILD)/tests/sim-%: $(BUILD)/obj/sim/tests/cuda/test_%.o $(SIM_SUPPORT)
 $(BUILD)/tests/sim-values: $(BUILD)/obj/tests/system/test_values.o $(call simulated,tests/cuda/gpu_placements.c) $(SIM_SUPPORT)
 	$(call link,$(TEST_LIBS))
 
+SIM_CONTROL := $(BUILD)/tests/sim-syncbnctl
+SIM_EXPORTS := -Wl,--export-dynamic-symbol=cudaMallocHost,--export-dynamic-symbol=cudaFree
+$(SIM_CONTROL): $(call daemon_objects,syncbnctl common) $(SIM_CLIENT)
+	$(call link,$(SIM_EXPORTS) $(call libraries,jansson libsodium))
+
+# A daemon whose workers keep no figures.
+BARE := $(BUILD)/tests/bare
+$(BARE)/libexec/syncbn/syncbnd-worker: $(filter-out %/tally.o,$(WORKER_OBJECTS)) $(BUILD)/obj/tests/bench/no_tally.o
+	$(call link,$(WORKER_LIBS))
+$(BARE)/bin/syncbnd: $(DAEMON) $(BARE)/libexec/syncbn/syncbnd-worker
+	$(Q)install -D $< $@
+
 BENCH := $(BUILD)/tests/bench
 BENCH_COMMON := tests/bench/statistics.c tests/bench/shapes.c
-$(BENCH): $(call objects,$(filter-out tests/bench/gpu% tests/bench/mpi%,$(wildcard tests/bench/*.c)) daemon/peers/link.c) \
+$(BENCH): $(call objects,$(filter-out tests/bench/gpu% tests/bench/mpi% tests/bench/no_%,$(wildcard tests/bench/*.c)) daemon/peers/link.c) \
           $(SUPPORT) $(PEER_FORMATS) $(DAEMON_COMMON) $(KERNELS) $(SHARED)
 	$(call link,$(TEST_LIBS) $(call libraries,libuv))
 
@@ -125,9 +137,9 @@ FUZZ_SECONDS ?= 600
 # Older releases of these two sanitizers' runtimes cannot cope with the random addresses of newer kernels.
 FIXED_LAYOUT := setarch --addr-no-randomize
 
-.PHONY: test test-programs cmocka-programs test-long fuzz-programs fuzzers fuzz bench gpu-bundle gpu-check lint format
+.PHONY: test test-programs cmocka-programs test-service test-long fuzz-programs fuzzers fuzz bench gpu-bundle gpu-check lint format
 
-cmocka-programs: $(PROGRAMS) $(CMOCKA_TESTS) $(STAND_INS)
+cmocka-programs: $(PROGRAMS) $(CMOCKA_TESTS) $(STAND_INS) $(SIM_CONTROL)
 	@:
 test-programs: all cmocka-programs $(TRAINER) $(BENCH) $(addprefix $(BUILD)/tests/,sim-bench sim-trainer long-cpu) \
                $(if $(NVCC),$(BUNDLE)/run)
@@ -152,6 +164,10 @@ fuzz: ## Run each fuzzer for FUZZ_SECONDS (600)
 	@$(MAKE) $(PARALLEL) fuzzers
 	@TEST_SECONDS=1000000 tests/run.sh '$(FIXED_LAYOUT) tests/fuzz/run.sh $(FUZZ_SECONDS) $(BUILT_FUZZERS)'
 
+test-service: ## As root: install the packages in a fresh Debian, boot it, and train through restarts
+	@packaging/packages.sh install build demo deb service
+	@tests/run.sh 'tests/service/run.sh $(BUILD)'
+
 test-long: ## Test at full length: chaos, endurance, the model, huge tensors (13 GB, 40 minutes)
 	@packaging/packages.sh install build test
 	@$(MAKE) $(PARALLEL) all cmocka-programs $(BUILD)/tests/long-cpu $(BUILD)/tests/long-sim
@@ -160,7 +176,7 @@ test-long: ## Test at full length: chaos, endurance, the model, huge tensors (13
 
 bench: ## Measure the exchange, the CPU kernels and the daemon, on one node and across several
 	@packaging/packages.sh install build test bench
-	@$(MAKE) $(PARALLEL) all $(BENCH) $(MPI_BENCH)
+	@$(MAKE) $(PARALLEL) all $(BENCH) $(MPI_BENCH) $(BARE)/bin/syncbnd
 	@$(BENCH)
 
 gpu-bundle: ## Build the GPU check as a folder that runs with only the driver
@@ -187,7 +203,7 @@ tidy/kernels/cpu/avx512.c: FILE_FLAGS := $(AVX512_FLAGS)
 lint: ## Check format, clang-tidy, warnings, shell scripts and the direction of includes
 	@packaging/packages.sh install build demo test bench lint
 	@clang-format --dry-run --Werror $(SOURCES)
-	shellcheck .ci/run packaging/*.sh tests/*.sh tests/*/*.sh
+	shellcheck -x .ci/run packaging/*sh tests/*.sh tests/*/*.sh
 	tests/includes.sh
 	@$(MAKE) $(PARALLEL) --keep-going --output-sync \
 	    $(addprefix tidy/,$(filter-out $(if $(IS_X86),,$(X86_SOURCES)),$(filter %.c %.cu,$(SOURCES))))

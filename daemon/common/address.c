@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { V4_AT = 12 };
 static const uint8_t v4_prefix[V4_AT] = {[10] = 0xff, [11] = 0xff};
@@ -34,6 +35,23 @@ socklen_t address_to_socket(const struct address *address, union socket_address 
     socket->v6 = (struct sockaddr_in6){.sin6_family = AF_INET6, .sin6_port = htons(address->port)};
     memcpy(&socket->v6.sin6_addr, address->ip, sizeof address->ip);
     return sizeof socket->v6;
+}
+
+int address_listen(const struct address *address, struct sbn_error *error)
+{
+    union socket_address own;
+    socklen_t size = address_to_socket(address, &own);
+    int listener = socket(own.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (listener >= 0) {
+        setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+        setsockopt(listener, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
+        if (bind(listener, &own.any, size) == 0 && listen(listener, SOMAXCONN) == 0)
+            return listener;
+    }
+    sbn_error_set(error, SBN_ERR_SYSTEM, "cannot listen on %s: %m", ADDRESS_TEXT(address));
+    if (listener >= 0)
+        close(listener);
+    return -1;
 }
 
 bool address_is_v4(const struct address *address)

@@ -1,6 +1,8 @@
 /* An IP address and port, in one form for both families. */
 #pragma once
 
+#include "proto/status.h"
+
 #include <netinet/in.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -21,6 +23,9 @@ struct address address_from_socket(const struct sockaddr *socket);
 
 /* Returns the length. */
 socklen_t address_to_socket(const struct address *address, union socket_address *socket);
+
+/* Returns a TCP socket that listens and does not block, or -1. */
+int address_listen(const struct address *address, struct sbn_error *error);
 
 bool address_is_v4(const struct address *address);
 bool address_is_wildcard(const struct address *address);

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "daemon/common/epoch.h"
-
+#include "daemon/common/figures.h"
 #include "proto/id.h"
 
 #include <linux/limits.h>
@@ -74,5 +74,7 @@ struct board {
 
         uint64_t report_version; /* odd while it is being written */
         struct report report;
+
+        struct figures figures;
     } worker;
 };

@@ -1,9 +1,11 @@
 #include "daemon/common/key_file.h"
 
 #include <fcntl.h>
+#include <linux/posix_acl.h>
+#include <linux/posix_acl_xattr.h>
 #include <sodium.h>
 #include <stdbool.h>
-#include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 enum { DIGITS = 2 * CLUSTER_KEY_SIZE };
@@ -29,21 +31,44 @@ sbn_status key_file_create(const char *path, struct sbn_error *error)
     return status;
 }
 
-static sbn_status check_privacy(int file, const char *path, struct sbn_error *error)
+/* With an access control list, the group's bits only bound its entries. systemd lets a service read
+ * a credential by one for its user. */
+static bool admits_others(const char *path, const struct stat *file)
 {
-    struct stat info;
-    if (fstat(file, &info) != 0 || !S_ISREG(info.st_mode))
+    struct {
+        struct posix_acl_xattr_header header;
+        struct posix_acl_xattr_entry entries[16];
+    } list;
+    if (!(file->st_mode & (S_IRWXG | S_IRWXO)))
+        return false;
+    ssize_t size = getxattr(path, "system.posix_acl_access", &list, sizeof list);
+    if (size <= (ssize_t)sizeof list.header)
+        return true;
+    for (size_t i = 0; i < (size - sizeof list.header) / sizeof *list.entries; i++) {
+        const struct posix_acl_xattr_entry *entry = &list.entries[i];
+        bool is_ours =
+            entry->e_tag == ACL_USER_OBJ || (entry->e_tag == ACL_USER && entry->e_id == geteuid());
+        if (entry->e_perm && entry->e_tag != ACL_MASK && !is_ours)
+            return true;
+    }
+    return false;
+}
+
+sbn_status key_file_check_privacy(const char *path, const struct stat *file,
+                                  struct sbn_error *error)
+{
+    if (!S_ISREG(file->st_mode))
         return sbn_fail(error, SBN_ERR_ARGUMENT, "the key file %s is not a regular file", path);
-    if (info.st_uid != geteuid() && info.st_uid != 0)
+    if (file->st_uid != geteuid() && file->st_uid != 0)
         return sbn_fail(error, SBN_ERR_ARGUMENT,
                         "the key file %s belongs to uid %u; it must belong to this user (uid %u) "
                         "or to root",
-                        path, info.st_uid, geteuid());
-    if (info.st_mode & (S_IRWXG | S_IRWXO))
+                        path, file->st_uid, geteuid());
+    if (admits_others(path, file))
         return sbn_fail(error, SBN_ERR_ARGUMENT,
                         "others can read or write the key file %s (mode %04o); run `chmod 600` on "
                         "it",
-                        path, info.st_mode & 07777);
+                        path, file->st_mode & 07777);
     return SBN_OK;
 }
 
@@ -73,7 +98,9 @@ sbn_status key_file_read(const char *path, uint8_t key[CLUSTER_KEY_SIZE], struct
                         "cannot open the key file %s (%m); copy it from another node, or make the "
                         "cluster's first with `syncbnctl keygen`",
                         path);
-    sbn_status status = check_privacy(file, path, error);
+    struct stat info = {0};
+    fstat(file, &info);
+    sbn_status status = key_file_check_privacy(path, &info, error);
     if (!status)
         status = read_digits(file, path, key, error);
     close(file);

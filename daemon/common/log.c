@@ -7,12 +7,26 @@
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <syslog.h>
+#include <unistd.h>
 
 static enum log_level lowest;
+static bool to_journal;
 
-void log_from(enum log_level level)
+void log_begin(enum log_level level)
 {
     lowest = level;
+    /* The variable outlives a redirection, so it names the stream that it is about. */
+    const char *stream = getenv("JOURNAL_STREAM");
+    struct stat file = {0};
+    char own[48];
+    fstat(STDERR_FILENO, &file);
+    snprintf(own, sizeof own, "%llu:%llu", (unsigned long long)file.st_dev,
+             (unsigned long long)file.st_ino);
+    to_journal = stream && strcmp(stream, own) == 0;
 }
 
 bool log_allows(struct log_budget *budget)
@@ -28,6 +42,7 @@ bool log_allows(struct log_budget *budget)
 void log_line(enum log_level level, const char *format, ...)
 {
     static const char *const labels[] = {"", "warning: ", "error: "};
+    static const int priorities[] = {LOG_INFO, LOG_WARNING, LOG_ERR};
     if (level < lowest)
         return;
     char text[SBN_TEXT_MAX + 256], printable[sizeof text];
@@ -35,6 +50,9 @@ void log_line(enum log_level level, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    fprintf(stderr, "%s: %s%s\n", program_invocation_short_name, labels[level],
-            sbn_printable(printable, sizeof printable, text));
+    sbn_printable(printable, sizeof printable, text);
+    if (to_journal)
+        fprintf(stderr, "<%d>%s\n", priorities[level], printable);
+    else
+        fprintf(stderr, "%s: %s%s\n", program_invocation_short_name, labels[level], printable);
 }

@@ -6,8 +6,8 @@
 
 enum log_level { LOG_LEVEL_INFO, LOG_LEVEL_WARNING, LOG_LEVEL_ERROR };
 
-/* Drops the lines below `level`. */
-void log_from(enum log_level level);
+/* Drops the lines below `level`. If standard error is the journal, lines get its priorities. */
+void log_begin(enum log_level level);
 
 __attribute__((format(printf, 2, 3))) void log_line(enum log_level level, const char *format, ...);
 

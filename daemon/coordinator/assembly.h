@@ -24,6 +24,7 @@ struct seat {
     uint8_t nonce[SBN_NONCE_SIZE];
     int pid;
     uint64_t timeout_ns, join_by;
+    uint16_t share;
 };
 
 /* A node, by its number in the directory. */
@@ -37,8 +38,16 @@ struct site {
     /* In this epoch. */
     enum phase phase;
     uint64_t sequence; /* of its last report, or 0 */
+    uint64_t tallied;  /* the last round that it answered */
     struct sbn_error rejection, abandonment;
     struct contact contact;
+};
+
+struct pacing {
+    uint64_t round, asked_at;
+    uint32_t answers;
+    struct costly_layer costly; /* of this round so far */
+    struct pace pace;
 };
 
 struct assembly {
@@ -78,6 +87,8 @@ struct assembly {
     /* The inquiry into the latest exchange that a node is concerned about. */
     struct round round;
     uint64_t watched, watched_since, settled, stuck_since;
+
+    struct pacing pacing;
 
     struct view shown; /* what the nodes were last told */
     uint64_t shown_at;
@@ -148,6 +159,10 @@ void inquiry_receive(struct assembly *assembly, const struct dispatch *dispatch,
 
 /* Adds the wait, if there is one, to `view`. */
 uint64_t inquiry_think(struct assembly *assembly, struct view *view, uint64_t now);
+
+/* pacing.c */
+void pacing_receive(struct assembly *assembly, const struct dispatch *dispatch);
+uint64_t pacing_think(struct assembly *assembly, uint64_t now);
 
 /* view.c */
 

@@ -74,6 +74,8 @@ void coordinator_receive(struct coordinator *coordinator, struct peer *from,
         planning_receive(assembly, dispatch, now);
     else if (dispatch->type == DISPATCH_REPORT && is_of_this_epoch(assembly, from, dispatch))
         inquiry_receive(assembly, dispatch, now);
+    else if (dispatch->type == DISPATCH_TALLY && is_of_this_epoch(assembly, from, dispatch))
+        pacing_receive(assembly, dispatch);
 }
 
 void coordinator_peer_changed(struct coordinator *coordinator, struct peer *peer, uint64_t now)
@@ -113,6 +115,8 @@ static uint64_t think(struct assembly *assembly, uint64_t now)
     due_at = earlier(due_at, view_begin(assembly, &view, now));
     if (assembly->state == RUNNING)
         due_at = earlier(due_at, inquiry_think(assembly, &view, now));
+    if (assembly->state == RUNNING)
+        due_at = earlier(due_at, pacing_think(assembly, now));
     return assembly->state == ENDED ? now : earlier(due_at, view_publish(assembly, &view, now));
 }
 

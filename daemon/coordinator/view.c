@@ -8,6 +8,9 @@
 /* Views go to every node and grow with the ranks, so a large group gets fewer. */
 #define VIEW_INTERVAL(ranks) (10 * SBN_MILLISECOND + (ranks) * (SBN_MILLISECOND / 32))
 
+/* Ranks come back to a new daemon one by one, and that is no trouble. */
+#define RETURN_PATIENCE (200 * SBN_MILLISECOND)
+
 enum { MOST_NAMED = 8 };
 
 /* Appends "node-b (ranks 2-3), node-c (rank 4)". */
@@ -59,7 +62,7 @@ static uint64_t show_forming(const struct assembly *assembly, struct view *view,
     view->waits = true;
     view->waited_ns = now - assembly->since;
     if (has_roster(assembly->roster))
-        return SBN_NEVER;
+        return view->waited_ns < RETURN_PATIENCE ? assembly->since + RETURN_PATIENCE : SBN_NEVER;
     if (view->waited_ns < STALL_WARNING_AFTER)
         return assembly->since + STALL_WARNING_AFTER;
     view->stall.status = SBN_ERR_TIMEOUT;
@@ -78,6 +81,7 @@ uint64_t view_begin(struct assembly *assembly, struct view *view, uint64_t now)
         view->last_refusal = assembly->last_refusal;
     struct rank_set missing = {{0}};
     uint64_t since = assembly->unwell_since ? assembly->unwell_since : now;
+    bool are_overdue = assembly->unwell_since || now >= assembly->since + RETURN_PATIENCE;
     for (int rank = 0; rank < assembly->size; rank++) {
         const struct seat *seat = &assembly->seats[rank];
         uint64_t silent_since = seat->peer ? seat->peer->silent_since : 0;
@@ -88,7 +92,7 @@ uint64_t view_begin(struct assembly *assembly, struct view *view, uint64_t now)
             rank_set_add(&view->awaited, rank);
         if (silent_since || (!seat->peer && seat->was_silent))
             rank_set_add(&view->silent, rank);
-        else if (!seat->peer && has_roster(assembly->roster))
+        else if (!seat->peer && has_roster(assembly->roster) && are_overdue)
             rank_set_add(&missing, rank);
     }
     write_notice(assembly, view, &missing);

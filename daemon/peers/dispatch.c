@@ -103,6 +103,39 @@ static void wire_view(struct wire *wire, struct view *view)
     wire_error(wire, &view->last_refusal);
 }
 
+static void wire_non_finite(struct wire *wire, struct non_finite firsts[DIRECTIONS])
+{
+    for (struct non_finite *first = firsts; first < firsts + DIRECTIONS; first++) {
+        wire_field(wire, &first->sequence);
+        wire_u32(wire, &first->rank, SBN_MAX_RANKS - 1);
+        wire_field(wire, &first->channel);
+        wire_header(wire, &first->request);
+    }
+}
+
+static void wire_tally(struct wire *wire, struct tally *tally)
+{
+    wire_field(wire, &tally->round);
+    wire_u32(wire, &tally->count, SBN_MAX_NODE_RANKS);
+    wire_bytes(wire, tally->shares, wire->failed ? 0 : tally->count * sizeof *tally->shares);
+    wire_field(wire, &tally->costly.weight);
+    wire_header(wire, &tally->costly.request);
+    wire_non_finite(wire, tally->non_finite);
+}
+
+static void wire_pace(struct wire *wire, struct pace *pace)
+{
+    wire_field(wire, &pace->typical);
+    wire_u32(wire, &pace->last, SBN_MAX_RANKS - 1);
+    wire_field(wire, &pace->last_pid);
+    wire_field(wire, &pace->cost);
+    wire_rank_set(wire, &pace->late);
+    wire_header(wire, &pace->costly);
+    wire_non_finite(wire, pace->non_finite);
+    wire_u32(wire, &pace->count, MOST_SHARES);
+    wire_bytes(wire, pace->shares, wire->failed ? 0 : pace->count * sizeof *pace->shares);
+}
+
 static void wire_reached(struct wire *wire, struct dispatch *dispatch, struct dispatch_room *room)
 {
     wire_u8(wire, &dispatch->reached.phase, PHASE_CONNECTED);
@@ -171,6 +204,15 @@ static void wire_body(struct wire *wire, struct dispatch *dispatch, struct dispa
         break;
     case DISPATCH_VIEW:
         wire_view(wire, PLACE(wire, &dispatch->view, &room->view));
+        break;
+    case DISPATCH_WHICH_TALLY:
+        wire_field(wire, &dispatch->round);
+        break;
+    case DISPATCH_TALLY:
+        wire_tally(wire, PLACE(wire, &dispatch->tally, &room->tally));
+        break;
+    case DISPATCH_PACE:
+        wire_pace(wire, PLACE(wire, &dispatch->pace, &room->pace));
         break;
     case DISPATCH_END:
         wire_u8(wire, &dispatch->end.kind, END_FAILED);

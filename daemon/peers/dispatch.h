@@ -4,6 +4,7 @@
 #pragma once
 
 #include "daemon/common/epoch.h"
+#include "daemon/common/figures.h"
 #include "daemon/common/wording.h"
 #include "daemon/peers/wire.h"
 #include "proto/id.h"
@@ -27,6 +28,10 @@ enum dispatch_type {
     DISPATCH_VIEW,    /* how the whole group stands */
     DISPATCH_END,
     DISPATCH_WHICH_DIRECTORY,
+    DISPATCH_WHICH_TALLY,
+    DISPATCH_PACE, /* what the tallies come to */
+    /* To the coordinator. */
+    DISPATCH_TALLY,
     DISPATCH_UNKNOWN,
 };
 
@@ -61,6 +66,28 @@ struct view {
     struct sbn_error stall, last_refusal;
 };
 
+/* A share is the part of its time that a rank has lately spent waiting for replies. */
+enum { WHOLE_SHARE = 10000, MOST_SHARES = 1024 };
+
+struct tally {
+    uint64_t round; /* 0 if nobody asked, and then it has only `non_finite` */
+    uint32_t count;
+    uint16_t shares[SBN_MAX_NODE_RANKS];
+    struct costly_layer costly;
+    struct non_finite non_finite[DIRECTIONS];
+};
+
+struct pace {
+    uint32_t typical;        /* the median share */
+    uint32_t last, last_pid; /* the rank with the least */
+    uint32_t cost;           /* by how much that is less; 0 if it is too little to tell of */
+    struct rank_set late;    /* those that cost at least half as much */
+    struct sbn_header costly;
+    struct non_finite non_finite[DIRECTIONS];
+    uint32_t count; /* 0 for a group of more than MOST_SHARES */
+    uint16_t shares[MOST_SHARES];
+};
+
 /* What the pointers in a decoded dispatch lead to. */
 struct dispatch_room {
     char id[SBN_ID_MAX];
@@ -68,6 +95,8 @@ struct dispatch_room {
     struct card card;
     struct report report;
     struct view view;
+    struct tally tally;
+    struct pace pace;
     struct contact contacts[MAX_CONTACTS];
 };
 
@@ -111,6 +140,9 @@ struct dispatch {
         } advance;
         uint64_t watch;
         const struct view *view;
+        uint64_t round;
+        const struct tally *tally;
+        const struct pace *pace;
         struct {
             uint8_t kind;
             const struct sbn_error *why;

@@ -77,18 +77,13 @@ static void on_connection(uv_poll_t *watch, int status, int events)
 
 sbn_status listening_begin(struct network *network, struct sbn_error *error)
 {
-    const struct address *address = &network->cluster->listen;
-    union socket_address own;
-    socklen_t size = address_to_socket(address, &own);
-    int listener = socket(own.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-    setsockopt(listener, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
-    if (listener < 0 || bind(listener, &own.any, size) != 0 || listen(listener, SOMAXCONN) != 0 ||
-        uv_poll_init(network->links.loop, &network->listening, listener) != 0) {
-        sbn_error_set(error, SBN_ERR_SYSTEM, "cannot listen on %s: %m", ADDRESS_TEXT(address));
-        if (listener >= 0)
-            close(listener);
-        return SBN_ERR_SYSTEM;
+    int listener = address_listen(&network->cluster->listen, error);
+    if (listener < 0)
+        return error->status;
+    int result = uv_poll_init(network->links.loop, &network->listening, listener);
+    if (result != 0) {
+        close(listener);
+        return sbn_fail(error, SBN_ERR_SYSTEM, "cannot watch the port: %s", uv_strerror(result));
     }
     network->socket = listener;
     network->spare = open("/", O_PATH | O_CLOEXEC);

@@ -3,14 +3,14 @@
 
 #include <stdbool.h>
 
-enum { EXIT_USAGE = 64, EXIT_DOWN = 2 };
+enum { EXIT_DEGRADED = 1, EXIT_DOWN = 2, EXIT_USAGE = 64 };
 
 struct settings {
     const char *socket; /* NULL: as the client library chooses */
-    const char *coordinator;
-    double timeout;
-    bool json;
-    int ranks;
+    const char *coordinator, *peer;
+    double timeout, interval;
+    bool json, gpu;
+    int number;     /* of ranks, or of frames */
     char **command; /* the arguments */
 };
 
@@ -18,4 +18,6 @@ int command_run(const struct settings *settings);
 int command_new_id(const struct settings *settings);
 int command_keygen(const struct settings *settings);
 int command_health(const struct settings *settings);
+int command_partner(const struct settings *settings);
 int command_status(const struct settings *settings);
+int command_top(const struct settings *settings);

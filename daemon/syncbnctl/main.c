@@ -2,7 +2,6 @@
 #include "daemon/common/key_file.h"
 #include "daemon/common/log.h"
 #include "daemon/syncbnctl/commands.h"
-#include "proto/limits.h"
 
 #include <getopt.h>
 #include <limits.h>
@@ -17,11 +16,16 @@ static const char usage[] =
     "  run -n N -- CMD [ARG]...  start N ranks of CMD, and a private daemon if none is running\n"
     "  new-id                    print a new group id, for SYNCBN_GROUP\n"
     "  keygen FILE               make a cluster key\n"
-    "  health                    do a real exchange; exit with 0 if it works, and 2 if not\n"
-    "  status [--json]           show the groups, and who waits for whom\n"
+    "  health [--peer HOST] [--gpu] [--json]\n"
+    "                            do a real exchange; exit with 0 (ok), 1 (degraded) or 2 (down)\n"
+    "  status [--json]           show the groups, who waits for whom, and who comes last\n"
+    "  top [-n N] [--json]       show that again and again, or N times; q quits\n"
     "\n"
     "  --socket PATH      the daemon's socket, in place of SYNCBN_SOCKET or the default\n"
-    "  --timeout SECONDS  how long health and status wait for the daemon (default 5)\n"
+    "  --timeout SECONDS  how long health, status and top wait (default 5; 60 with --gpu)\n"
+    "  --peer HOST[:PORT] also exchange with that node, over the transport\n"
+    "  --gpu              also run a layer on each visible GPU\n"
+    "  --interval SECONDS between top's frames (default 1)\n"
     "  --coordinator HOST:PORT\n"
     "                     the daemon that new-id names, in place of this node's\n"
     "  --version\n"
@@ -33,9 +37,14 @@ static const struct command {
     int (*run)(const struct settings *settings);
     int most_arguments;
 } commands[] = {
-    {"run", "sn", command_run, INT_MAX},  {"new-id", "sc", command_new_id, 0},
-    {"keygen", "", command_keygen, 1},    {"health", "st", command_health, 0},
+    {"run", "sn", command_run, INT_MAX},
+    {"new-id", "sc", command_new_id, 0},
+    {"keygen", "", command_keygen, 1},
+    {"health", "stjpg", command_health, 0},
     {"status", "stj", command_status, 0},
+    {"top", "stjni", command_top, 0},
+    /* Only for syncbnd to run, as the far end of `health --peer`. */
+    {"partner", "st", command_partner, 0},
 };
 
 int command_new_id(const struct settings *settings)
@@ -65,44 +74,69 @@ int command_keygen(const struct settings *settings)
     return EXIT_SUCCESS;
 }
 
+static bool take_seconds(const char *name, const char *value, double *seconds)
+{
+    enum { LONGEST = 86400 };
+    char *end;
+    *seconds = strtod(value, &end);
+    if (!*end && *seconds > 0 && *seconds <= LONGEST)
+        return true;
+    log_error("--%s is \"%s\"; it must be a number of seconds above 0, up to %d", name, value,
+              LONGEST);
+    return false;
+}
+
+static bool take_number(const char *value, int *number)
+{
+    char *end;
+    long parsed = strtol(value, &end, 10);
+    *number = (int)parsed;
+    if (!*end && parsed >= 1 && parsed <= INT_MAX)
+        return true;
+    log_error("-n is \"%s\"; it must be a whole number from 1", value);
+    return false;
+}
+
 static bool take_option(struct settings *settings, int option, const char *value)
 {
-    enum { LONGEST_TIMEOUT = 86400 };
-    char *end = NULL;
-    if (option == 's') {
+    switch (option) {
+    case 't':
+        return take_seconds("timeout", value, &settings->timeout);
+    case 'i':
+        return take_seconds("interval", value, &settings->interval);
+    case 'n':
+        return take_number(value, &settings->number);
+    case 's':
         settings->socket = value;
-    } else if (option == 'c') {
+        return true;
+    case 'c':
         settings->coordinator = value;
-    } else if (option == 'j') {
-        settings->json = true;
-    } else if (option == 't') {
-        settings->timeout = strtod(value, &end);
-        if (*end || !(settings->timeout > 0 && settings->timeout <= LONGEST_TIMEOUT)) {
-            log_error("--timeout is \"%s\"; it must be a number of seconds above 0, up to %d",
-                      value, LONGEST_TIMEOUT);
-            return false;
-        }
-    } else {
-        long ranks = strtol(value, &end, 10);
-        if (*end || ranks < 1 || ranks > SBN_MAX_NODE_RANKS) {
-            log_error("-n is \"%s\"; it must be from 1 to %d", value, SBN_MAX_NODE_RANKS);
-            return false;
-        }
-        settings->ranks = (int)ranks;
+        return true;
+    case 'p':
+        settings->peer = value;
+        return true;
+    default:
+        *(option == 'j' ? &settings->json : &settings->gpu) = true;
+        return true;
     }
-    return true;
 }
 
 /* Options may come before or after the command's name. What follows `run`'s options is the job's.
  */
 static int parse_and_run(int argc, char **argv)
 {
-    static const struct option options[] = {
-        {"socket", required_argument, NULL, 's'}, {"timeout", required_argument, NULL, 't'},
-        {"ranks", required_argument, NULL, 'n'},  {"coordinator", required_argument, NULL, 'c'},
-        {"json", no_argument, NULL, 'j'},         {"version", no_argument, NULL, 'v'},
-        {"help", no_argument, NULL, 'h'},         {0}};
-    struct settings settings = {.timeout = 5};
+    static const struct option options[] = {{"socket", required_argument, NULL, 's'},
+                                            {"timeout", required_argument, NULL, 't'},
+                                            {"number", required_argument, NULL, 'n'},
+                                            {"coordinator", required_argument, NULL, 'c'},
+                                            {"json", no_argument, NULL, 'j'},
+                                            {"version", no_argument, NULL, 'v'},
+                                            {"peer", required_argument, NULL, 'p'},
+                                            {"gpu", no_argument, NULL, 'g'},
+                                            {"interval", required_argument, NULL, 'i'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {0}};
+    struct settings settings = {.interval = 1};
     bool given[128] = {false};
     const char *name = NULL;
     for (;;) {
@@ -126,6 +160,8 @@ static int parse_and_run(int argc, char **argv)
         }
     }
     settings.command = argv + optind;
+    if (!given['t'])
+        settings.timeout = settings.gpu ? 60 : 5;
 
     for (size_t i = 0; name && i < sizeof commands / sizeof *commands; i++) {
         if (strcmp(name, commands[i].name) != 0)

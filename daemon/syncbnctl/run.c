@@ -113,9 +113,9 @@ static int run_ranks(const struct settings *settings, struct private_daemon *dae
         sigaddset(&watched, numbers[i]);
     sigprocmask(SIG_BLOCK, &watched, &before);
 
-    set_number("WORLD_SIZE", settings->ranks);
-    set_number("LOCAL_WORLD_SIZE", settings->ranks);
-    struct job job = {.size = settings->ranks, .daemon = daemon};
+    set_number("WORLD_SIZE", settings->number);
+    set_number("LOCAL_WORLD_SIZE", settings->number);
+    struct job job = {.size = settings->number, .daemon = daemon};
     pid_t launcher = getpid();
     for (int rank = 0; rank < job.size && !job.status; rank++) {
         job.ranks[rank] = fork();
@@ -134,8 +134,12 @@ static int run_ranks(const struct settings *settings, struct private_daemon *dae
 
 int command_run(const struct settings *settings)
 {
-    if (!settings->ranks || !settings->command[0]) {
+    if (!settings->number || !settings->command[0]) {
         log_error("run needs a number of ranks and a command: syncbnctl run -n N -- CMD");
+        return EXIT_USAGE;
+    }
+    if (settings->number > SBN_MAX_NODE_RANKS) {
+        log_error("-n is %d; it must be from 1 to %d", settings->number, SBN_MAX_NODE_RANKS);
         return EXIT_USAGE;
     }
     char id[SYNCBN_ID_MAX];

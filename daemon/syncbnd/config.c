@@ -19,6 +19,7 @@ enum key {
     KEY_FILE,
     TRANSPORT,
     NCCL_LIBRARY,
+    HTTP_LISTEN,
     CONNECTIONS,
     GROUPS,
     MEMORY,
@@ -33,6 +34,7 @@ static const struct {
     [KEY_FILE] = {"cluster", "key_file", "a file's path"},
     [TRANSPORT] = {"cluster", "transport", "ucx or nccl"},
     [NCCL_LIBRARY] = {"cluster", "nccl_library", "the path or name of libnccl.so.2"},
+    [HTTP_LISTEN] = {"http", "listen", SBN_ADDRESS_FORMS},
     [CONNECTIONS] = {"limits", "connections_per_user", "a whole number from 1 to 1000000000"},
     [GROUPS] = {"limits", "groups_per_user", "a whole number from 1 to 1000000000"},
     [MEMORY] = {"limits", "memory_per_user", "a size with its unit, such as 512M or 16G"},
@@ -41,8 +43,8 @@ static const struct {
 struct loading {
     struct config *config;
     const char *path;
-    int cluster_line, lines[KEY_COUNT];
-    struct sbn_host_port listen;
+    int cluster_line, http_line, lines[KEY_COUNT];
+    struct sbn_host_port listen, http;
 };
 
 static bool parse_count(const char *value, uint64_t *count, const char **rest)
@@ -92,6 +94,8 @@ static bool parse_value(struct loading *loading, enum key key, const char *value
     case NCCL_LIBRARY:
         snprintf(config->nccl_library, sizeof config->nccl_library, "%s", value);
         return strchr(value, '/') ? parse_path(loading, value, config->nccl_library) : *value;
+    case HTTP_LISTEN:
+        return sbn_address_parse(value, &loading->http);
     case CONNECTIONS:
         return parse_count(value, &config->limits.connections, &rest) && !*rest;
     case GROUPS:
@@ -105,7 +109,8 @@ static sbn_status fail_unknown(const char *section, const char *name, struct sbn
 {
     if (!*section)
         return sbn_fail(error, SBN_ERR_ARGUMENT,
-                        "\"%s\" is outside a section; put [cluster] or [limits] above it", name);
+                        "\"%s\" is outside a section; put [cluster], [http] or [limits] above it",
+                        name);
     sbn_error_set(error, SBN_ERR_ARGUMENT, "[%s] has no key \"%s\"; its keys are", section, name);
     for (int key = 0, listed = 0; key < KEY_COUNT; key++)
         if (strcasecmp(section, keys[key].section) == 0)
@@ -119,6 +124,8 @@ static sbn_status take_entry(void *context, int line, const char *section, const
     struct loading *loading = context;
     if (strcasecmp(section, "cluster") == 0 && !loading->cluster_line)
         loading->cluster_line = line;
+    if (strcasecmp(section, "http") == 0 && !loading->http_line)
+        loading->http_line = line;
     for (enum key key = 0; key < KEY_COUNT; key++) {
         if (strcasecmp(section, keys[key].section) != 0)
             continue;
@@ -138,11 +145,12 @@ static sbn_status take_entry(void *context, int line, const char *section, const
     if (name)
         return fail_unknown(section, name, error);
     return sbn_fail(error, SBN_ERR_ARGUMENT,
-                    "there is no section [%s]; the sections are [cluster] and [limits]", section);
+                    "there is no section [%s]; the sections are [cluster], [http] and [limits]",
+                    section);
 }
 
-static sbn_status resolve_listen(const struct sbn_host_port *listen, struct cluster *cluster,
-                                 struct sbn_error *error)
+static sbn_status look_up(const struct sbn_host_port *listen, struct address *found,
+                          struct sbn_error *error)
 {
     struct addrinfo *answers;
     int result =
@@ -151,14 +159,22 @@ static sbn_status resolve_listen(const struct sbn_host_port *listen, struct clus
         return sbn_fail(error, SBN_ERR_ARGUMENT, "cannot look up %s: %s", listen->host,
                         gai_strerror(result));
     /* A node's own name often stands for loopback as well. */
-    cluster->listen = address_from_socket(answers->ai_addr);
-    for (const struct addrinfo *answer = answers; answer && address_is_loopback(&cluster->listen);
+    *found = address_from_socket(answers->ai_addr);
+    for (const struct addrinfo *answer = answers; answer && address_is_loopback(found);
          answer = answer->ai_next) {
         struct address address = address_from_socket(answer->ai_addr);
-        cluster->listen = address_is_loopback(&address) ? cluster->listen : address;
+        *found = address_is_loopback(&address) ? *found : address;
     }
     freeaddrinfo(answers);
-    cluster->listen.port = listen->port;
+    found->port = listen->port;
+    return SBN_OK;
+}
+
+static sbn_status resolve_listen(const struct sbn_host_port *listen, struct cluster *cluster,
+                                 struct sbn_error *error)
+{
+    if (look_up(listen, &cluster->listen, error))
+        return error->status;
     if (*cluster->advertised)
         return SBN_OK;
     char host[HOST_NAME_SIZE] = "";
@@ -173,6 +189,38 @@ static sbn_status resolve_listen(const struct sbn_host_port *listen, struct clus
     return SBN_OK;
 }
 
+/* The service cannot read the key beside its configuration, which is root's. systemd hands it a
+ * copy, or an empty line if there is none. */
+static sbn_status use_credential(char key_file[PATH_MAX], struct sbn_error *error)
+{
+    const char *folder = getenv("CONFIGURATION_DIRECTORY"),
+               *copies = getenv("CREDENTIALS_DIRECTORY");
+    char loaded[PATH_MAX], copy[PATH_MAX];
+    if (!folder || !copies)
+        return SBN_OK;
+    snprintf(loaded, sizeof loaded, "%s/cluster.key", folder);
+    snprintf(copy, sizeof copy, "%s/cluster.key", copies);
+    struct stat file;
+    if (strcmp(key_file, loaded) != 0 || stat(copy, &file) != 0 || file.st_size <= 1)
+        return SBN_OK;
+    /* The copy is private, whatever the original is. */
+    if (stat(loaded, &file) == 0 && key_file_check_privacy(loaded, &file, error))
+        return error->status;
+    memcpy(key_file, copy, sizeof copy);
+    return SBN_OK;
+}
+
+static sbn_status complete_http(const struct loading *loading, struct sbn_error *error)
+{
+    if (!loading->lines[HTTP_LISTEN]) {
+        sbn_error_set(error, SBN_ERR_ARGUMENT, "[http] needs listen = " SBN_ADDRESS_FORMS);
+        return ini_file_blame(loading->path, loading->http_line, error);
+    }
+    if (look_up(&loading->http, &loading->config->http, error))
+        return ini_file_blame(loading->path, loading->lines[HTTP_LISTEN], error);
+    return SBN_OK;
+}
+
 static sbn_status complete_cluster(const struct loading *loading, struct sbn_error *error)
 {
     struct config *config = loading->config;
@@ -184,7 +232,8 @@ static sbn_status complete_cluster(const struct loading *loading, struct sbn_err
     }
     if (resolve_listen(&loading->listen, &config->cluster, error))
         return ini_file_blame(loading->path, loading->lines[LISTEN], error);
-    if (key_file_read(config->key_file, config->cluster.key, error))
+    if (use_credential(config->key_file, error) ||
+        key_file_read(config->key_file, config->cluster.key, error))
         return ini_file_blame(loading->path, loading->lines[KEY_FILE], error);
     char resolved[PATH_MAX];
     if (realpath(config->key_file, resolved))
@@ -201,6 +250,8 @@ sbn_status config_load(struct config *config, const char *path, struct sbn_error
     struct loading loading = {.config = config, .path = path};
     if (path && ini_file_read(path, take_entry, &loading, error))
         return error->status;
+    if (loading.http_line && complete_http(&loading, error))
+        return error->status;
     return loading.cluster_line ? complete_cluster(&loading, error) : SBN_OK;
 }
 
@@ -212,6 +263,8 @@ void config_print(const struct config *config)
                "nccl_library = %s\n\n",
                ADDRESS_TEXT(&cluster->listen), cluster->advertised, config->key_file,
                transport_name(cluster->transport), config->nccl_library);
+    if (config->http.port)
+        printf("[http]\nlisten = %s\n\n", ADDRESS_TEXT(&config->http));
     printf("[limits]\nconnections_per_user = %" PRIu64 "\ngroups_per_user = %" PRIu64
            "\nmemory_per_user = %" PRIu64 "M\n",
            config->limits.connections, config->limits.groups, config->limits.memory / MEBIBYTE);

@@ -14,6 +14,7 @@ struct config {
     struct cluster cluster;
     char key_file[PATH_MAX]; /* resolved */
     char nccl_library[PATH_MAX];
+    struct address http; /* the port is 0 for none */
     struct limits limits;
 };
 

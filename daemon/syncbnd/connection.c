@@ -58,6 +58,9 @@ void connection_admit(struct connection *connection, int doorbell)
 
 void connection_refuse(struct connection *connection, const struct sbn_error *why)
 {
+    const struct member *member = connection->member;
+    connection->server->totals.refusals[why->status] +=
+        !member || !sbn_id_is_probe(member->group->id);
     if (log_allows(&connection->server->refusals))
         log_warning("refused pid %d of uid %u: %s", connection->pid, connection->uid, why->text);
     connection_send(connection, SBN_MESSAGE_FAILURE, why);

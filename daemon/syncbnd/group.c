@@ -69,6 +69,7 @@ void member_move(struct member *member, struct group *to)
     if (member->group) {
         DL_DELETE(member->group->members, member);
         member->group->due_at = 0;
+        member->group->refusal.status = SBN_OK;
     }
     member->group = to;
     DL_INSERT_INORDER(to->members, member, by_rank);
@@ -150,15 +151,53 @@ void member_leave(struct member *member, uint64_t last_reply)
     shift_tell_departures(member->group);
 }
 
+void member_refuse(struct member *member, const struct sbn_error *why)
+{
+    member->group->refusal = *why;
+    member->group->refused_user = member->uid;
+    connection_refuse(member->connection, why);
+}
+
+void group_note_loss(struct group *group, int rank)
+{
+    if (!group->has_lost_a_rank)
+        group->first_lost = rank;
+    group->has_lost_a_rank = true;
+}
+
 void member_depart(struct member *member)
 {
     member->connection->member = NULL;
     member->connection = NULL;
     close(member->segment);
     member->departure = member->departure == LEFT ? LEFT : DIED;
+    if (member->departure == DIED)
+        group_note_loss(member->group, member->rank);
     member->offered = false;
     member->group->due_at = 0;
     shift_tell_departures(member->group);
+}
+
+const char *group_state_name(enum group_state state)
+{
+    static const char *const names[] = {[GROUP_FORMING] = "forming",
+                                        [GROUP_STARTING] = "starting",
+                                        [GROUP_RUNNING] = "running",
+                                        [GROUP_PAUSED] = "paused",
+                                        [GROUP_ENDED] = "ended"};
+    return names[state];
+}
+
+const char *group_host_of(const struct group *group, int rank)
+{
+    const struct directory *directory = &group->directory;
+    return directory->nodes ? directory->names[directory->node_of_rank[rank]].host
+                            : group->server->host;
+}
+
+bool group_waits(const struct group *group)
+{
+    return group->view.waits && group->state != GROUP_ENDED;
 }
 
 struct dispatch group_dispatch(const struct group *group, enum dispatch_type type)
@@ -187,8 +226,10 @@ void group_end(struct group *group, enum end_kind kind, const struct sbn_error *
     group->end_kind = kind;
     group->ending = *why;
     group->due_at = 0;
-    if (kind >= END_BROKEN)
+    if (kind >= END_BROKEN) {
         log_warning("group %s failed: %s", group->name, why->text);
+        group->server->totals.failures[why->status] += !sbn_id_is_probe(group->id);
+    }
     const struct member *member;
     DL_FOREACH (group->members, member)
         tell_of_end(member);
@@ -269,6 +310,8 @@ static bool is_needed(const struct group *group)
 
 static void think(struct group *group, uint64_t now)
 {
+    /* Before news of departures, which may be the end of the group. */
+    meter_read(group);
     release_leavers(group);
     uint64_t notices_due_at = group->state == GROUP_ENDED ? SBN_NEVER : notices_think(group, now);
     /* Before the worker's news, which a new coordinator could not place. */
@@ -283,7 +326,8 @@ static void think(struct group *group, uint64_t now)
             free_member(member);
     if (is_needed(group))
         return;
-    if (group->has_run)
+    history_add(group, now);
+    if (group->has_run && !sbn_id_is_probe(group->id))
         log_info("group %s ended after %" PRIu64 " exchanges", group->name, shift_exchanges(group));
     free_group(group);
 }
@@ -298,6 +342,13 @@ uint64_t groups_think(struct server *server, uint64_t now)
     DL_FOREACH (server->groups, group)
         due_at = MIN(due_at, group->due_at);
     return due_at;
+}
+
+void groups_read_meters(struct server *server)
+{
+    struct group *group;
+    DL_FOREACH (server->groups, group)
+        meter_read(group);
 }
 
 bool groups_have_ranks(const struct server *server)
@@ -328,4 +379,5 @@ void groups_clear(struct server *server)
     struct group *group, *next;
     DL_FOREACH_SAFE (server->groups, group, next)
         free_group(group);
+    history_clear(server);
 }

@@ -13,6 +13,8 @@
 
 #include "daemon/peers/directory.h"
 #include "daemon/syncbnd/connection.h"
+#include "daemon/syncbnd/history.h"
+#include "daemon/syncbnd/meter.h"
 
 enum group_state { GROUP_FORMING, GROUP_STARTING, GROUP_RUNNING, GROUP_PAUSED, GROUP_ENDED };
 
@@ -39,6 +41,7 @@ struct member {
 struct shift {
     struct worker *worker; /* NULL if there is none */
     uint32_t node;
+    int ranks;
     uint64_t started_at;
     enum phase phase; /* that the coordinator has heard of */
     uint64_t resume_at, report_version;
@@ -70,6 +73,7 @@ struct group {
     int crashes; /* in a row */
     uint64_t exchanges;
     bool has_run;
+    struct meter meter;
 
     struct sbn_error notice; /* what its ranks were last told */
     uint64_t unwell_since, notice_logged_at;
@@ -78,6 +82,12 @@ struct group {
     enum end_kind end_kind;
     struct sbn_error ending;
     bool owes_word; /* it ended here, and the coordinator does not know */
+
+    /* For the history. */
+    bool has_lost_a_rank;
+    int first_lost;
+    struct sbn_error refusal; /* the last, if no rank has moved on since */
+    uid_t refused_user;
 };
 
 /* group.c */
@@ -92,10 +102,22 @@ void member_leave(struct member *member, uint64_t last_reply);
 /* Its connection is closing. */
 void member_depart(struct member *member);
 
+void member_refuse(struct member *member, const struct sbn_error *why);
 void member_move(struct member *member, struct group *to);
 
 /* Finds the group, or makes it. Returns NULL if memory runs out. */
 struct group *group_for(struct server *server, const char *id, const uint8_t *roster, int size);
+
+const char *group_state_name(enum group_state state);
+
+/* HOST_NAME_SIZE bytes. Without a directory it is this node's. */
+const char *group_host_of(const struct group *group, int rank);
+
+/* Whether ranks are waiting for others, as `view` says. */
+bool group_waits(const struct group *group);
+
+/* A rank, on any node, has gone without leaving. */
+void group_note_loss(struct group *group, int rank);
 
 struct dispatch group_dispatch(const struct group *group, enum dispatch_type type);
 void group_send_trouble(const struct group *group, enum trouble_kind kind,
@@ -105,6 +127,7 @@ void group_end(struct group *group, enum end_kind kind, const struct sbn_error *
 /* Ends it for all nodes. */
 void group_give_up(struct group *group, const struct sbn_error *why);
 
+void groups_read_meters(struct server *server);
 bool groups_have_ranks(const struct server *server);
 void groups_peer_changed(struct server *server, const struct peer *peer);
 
@@ -130,6 +153,9 @@ void shift_watch(struct group *group, uint64_t sequence);
 void shift_tell_departures(struct group *group);
 uint64_t shift_think(struct group *group, uint64_t now);
 void shift_stop(struct group *group);
+
+/* Stops it, for the next epoch's. */
+void shift_make_way(struct group *group, uint64_t now);
 
 /* Completed on this node. */
 uint64_t shift_exchanges(const struct group *group);

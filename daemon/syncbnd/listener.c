@@ -97,6 +97,7 @@ static void turn_away(struct listener *listener)
         struct sbn_error refusal;
         sbn_error_set(&refusal, SBN_ERR_LIMIT,
                       "the daemon has too many open files; raise its limit (ulimit -n)");
+        listener->server->totals.refusals[refusal.status]++;
         if (log_allows(&listener->server->refusals))
             log_warning("refused a client: %s", refusal.text);
         sbn_message_send(client, SBN_MESSAGE_FAILURE, &refusal, NULL, 0);
@@ -117,40 +118,49 @@ static void on_connection(uv_poll_t *watch, int status, int events)
         turn_away(listener);
 }
 
-sbn_status listener_open(struct listener *listener, struct server *server, struct sbn_error *error)
+static sbn_status make_socket(struct listener *listener, struct sbn_error *error)
 {
-    *listener = (struct listener){.server = server, .watch.data = listener};
     struct sockaddr_un address;
-    if (sbn_socket_address(server->socket_path, &address, error))
+    if (sbn_socket_address(listener->server->socket_path, &address, error))
         return error->status;
     make_directory(address);
     if (take_lock(listener, error))
         return error->status;
-    if (remove_stale_socket(&address, error) || bind_socket(listener, &address, error))
-        goto unlock;
+    if (!remove_stale_socket(&address, error) && !bind_socket(listener, &address, error))
+        return SBN_OK;
+    drop_lock(listener);
+    return error->status;
+}
+
+static void release_socket(const struct listener *listener, bool expects_successor)
+{
+    if (listener->owns_files && !expects_successor)
+        unlink(listener->server->socket_path);
+    close(listener->socket);
+    if (listener->owns_files)
+        drop_lock(listener);
+}
+
+sbn_status listener_open(struct listener *listener, struct server *server, int given,
+                         struct sbn_error *error)
+{
+    *listener = (struct listener){
+        .server = server, .owns_files = given < 0, .socket = given, .watch.data = listener};
+    if (listener->owns_files && make_socket(listener, error))
+        return error->status;
     int result = uv_poll_init(server->loop, &listener->watch, listener->socket);
     if (result != 0) {
-        sbn_error_set(error, SBN_ERR_SYSTEM, "cannot watch the socket: %s", uv_strerror(result));
-        goto unbind;
+        release_socket(listener, false);
+        return sbn_fail(error, SBN_ERR_SYSTEM, "cannot watch the socket: %s", uv_strerror(result));
     }
     uv_poll_start(&listener->watch, UV_READABLE, on_connection);
     listener->spare = open("/", O_PATH | O_CLOEXEC);
     return SBN_OK;
-
-unbind:
-    unlink(server->socket_path);
-    close(listener->socket);
-unlock:
-    drop_lock(listener);
-    return error->status;
 }
 
 void listener_close(struct listener *listener, bool expects_successor)
 {
     uv_close((uv_handle_t *)&listener->watch, NULL);
-    if (!expects_successor)
-        unlink(listener->server->socket_path);
-    close(listener->socket);
     close(listener->spare);
-    drop_lock(listener);
+    release_socket(listener, expects_successor);
 }

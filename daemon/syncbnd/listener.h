@@ -5,6 +5,7 @@
 
 struct listener {
     struct server *server;
+    bool owns_files;
     char lock_path[PATH_MAX];
     int lock;
     int socket;
@@ -12,8 +13,10 @@ struct listener {
     uv_poll_t watch;
 };
 
-/* Takes over a socket file that a dead daemon left, and nothing else. */
-sbn_status listener_open(struct listener *listener, struct server *server, struct sbn_error *error);
+/* `given` is a socket that listens already, or -1 to make one. That takes over a socket file that a
+ * dead daemon left, and nothing else. */
+sbn_status listener_open(struct listener *listener, struct server *server, int given,
+                         struct sbn_error *error);
 
 /* Removes the files, but leaves the socket's for a successor: at that, a rank that is joining waits
  * a moment. `listener` must last until the loop ends. */

@@ -1,7 +1,9 @@
 /* syncbnd: admits ranks, starts a worker for each group, and answers probes. */
 #include "daemon/peers/greeting.h"
 #include "daemon/syncbnd/group.h"
+#include "daemon/syncbnd/http.h"
 #include "daemon/syncbnd/listener.h"
+#include "daemon/syncbnd/supervisor.h"
 #include "daemon/syncbnd/worker.h"
 #include "proto/clock.h"
 #include "proto/endpoint.h"
@@ -23,7 +25,7 @@ static const char usage[] =
     "Usage: syncbnd [--config FILE] [--socket PATH] [--private] [--check-config]\n"
     "Serves synchronized batch normalization to this node's trainers, in the foreground.\n"
     "\n"
-    "  --config FILE   read the settings for a cluster, and the limits for each user\n"
+    "  --config FILE   read the settings for a cluster, for HTTP, and the limits for each user\n"
     "  --socket PATH   where to listen (default: SYNCBN_SOCKET, or " SBN_DEFAULT_SOCKET ")\n"
     "  --private       serve one job: print the socket's path, and stop when the pipe on standard\n"
     "                  input closes. The socket is in a new directory unless --socket names it\n"
@@ -34,6 +36,8 @@ static const char usage[] =
 struct daemon {
     struct server server;
     struct listener listener;
+    struct http http;
+    struct supervisor supervisor;
     uv_signal_t interrupt, terminate;
 
     const char *config_path;
@@ -113,6 +117,8 @@ static void remove_private_directory(const char *socket)
 
 static void stop(struct daemon *daemon)
 {
+    supervisor_tell_stopping(&daemon->supervisor);
+    http_close(&daemon->http);
     listener_close(&daemon->listener, !daemon->is_private && groups_have_ranks(&daemon->server));
     uv_close((uv_handle_t *)&daemon->interrupt, NULL);
     uv_close((uv_handle_t *)&daemon->terminate, NULL);
@@ -147,24 +153,26 @@ static sbn_status start(struct daemon *daemon, struct sbn_error *error)
     struct server *server = &daemon->server;
     server->loop = uv_default_loop();
     server->started_at = sbn_now();
-    server->log_level = daemon->is_private ? LOG_LEVEL_WARNING : LOG_LEVEL_INFO;
-    log_from(server->log_level);
+    server->start_date = time(NULL);
     gethostname(server->host, sizeof server->host - 1);
     if (!server->loop)
         return sbn_fail(error, SBN_ERR_SYSTEM, "cannot start the event loop: %m");
-    if (workers_prepare(server, error) || server_start(server, error))
+    if (supervisor_find_socket(&daemon->supervisor, error) || workers_prepare(server, error) ||
+        server_start(server, error) || http_open(&daemon->http, server, error))
         return error->status;
+    if (daemon->supervisor.socket >= 0)
+        server->socket_path = daemon->supervisor.address.sun_path;
     watch_signal(daemon, &daemon->interrupt, SIGINT);
     watch_signal(daemon, &daemon->terminate, SIGTERM);
     if (!daemon->is_private)
-        return listener_open(&daemon->listener, server, error);
+        return listener_open(&daemon->listener, server, daemon->supervisor.socket, error);
 
     if (uv_poll_init(server->loop, &daemon->lifeline, STDIN_FILENO) != 0)
         return sbn_fail(error, SBN_ERR_ARGUMENT, "--private needs a pipe on standard input");
     daemon->lifeline.data = daemon;
     uv_poll_start(&daemon->lifeline, UV_READABLE, on_lifeline);
     if ((!server->socket_path && choose_private_socket(daemon, error)) ||
-        listener_open(&daemon->listener, server, error))
+        listener_open(&daemon->listener, server, -1, error))
         return error->status;
     puts(server->socket_path);
     fflush(stdout);
@@ -193,6 +201,13 @@ int main(int argc, char **argv)
     if (status >= 0)
         return status;
     prepare_process();
+    daemon.server.log_level = daemon.is_private ? LOG_LEVEL_WARNING : LOG_LEVEL_INFO;
+    log_begin(daemon.server.log_level);
+    /* A private daemon is no service, even if its job is. */
+    if (daemon.is_private)
+        unsetenv("NOTIFY_SOCKET");
+    else if (!daemon.config_path)
+        daemon.config_path = supervisor_config_path();
 
     struct sbn_error error;
     const struct config *config = &daemon.server.config;
@@ -210,6 +225,9 @@ int main(int argc, char **argv)
             log_info("peers reach this node at %s, bound to %s; the transport is %s",
                      config->cluster.advertised, ADDRESS_TEXT(&config->cluster.listen),
                      transport_name(config->cluster.transport));
+        if (config->http.port)
+            log_info("probes and metrics are at http://%s/", ADDRESS_TEXT(&config->http));
+        supervisor_tell_ready(&daemon.supervisor, daemon.server.loop);
         log_info("version " SBN_VERSION " is listening on %s", daemon.server.socket_path);
         uv_run(daemon.server.loop, UV_RUN_DEFAULT);
         uv_loop_close(daemon.server.loop);

@@ -83,7 +83,7 @@ static void give_up(struct member *member)
                       sbn_seconds(member->timeout_ns),
                       group->notice.status ? group->notice.text : "the coordinator did not answer");
     if (group->state == GROUP_FORMING)
-        connection_refuse(member->connection, &why);
+        member_refuse(member, &why);
     else
         group_give_up(group, &why);
 }

@@ -55,11 +55,11 @@ static void turn_plan_down(const struct server *server, const struct peer *from,
     sbn_error_set(&why, SBN_ERR_SYSTEM, "the daemon on %s is out of memory for the group's plan",
                   server->host);
     for (uint32_t at = 0; at + SBN_NONCE_SIZE <= plan->plan.nonces.size; at += SBN_NONCE_SIZE) {
-        const struct member *member = find_member(server, from, plan, plan->plan.nonces.bytes + at);
+        struct member *member = find_member(server, from, plan, plan->plan.nonces.bytes + at);
         if (member && member->group->state != GROUP_FORMING)
             group_give_up(member->group, &why);
         else if (member && member->connection)
-            connection_refuse(member->connection, &why);
+            member_refuse(member, &why);
     }
 }
 
@@ -78,7 +78,7 @@ static void take_plan(struct server *server, const struct peer *from, const stru
         directory_free(&directory);
         return;
     }
-    shift_stop(group);
+    shift_make_way(group, now);
     directory_free(&group->directory);
     group->directory = directory;
     group->epoch = plan->epoch;
@@ -107,9 +107,10 @@ static void take_run(struct group *group)
     if (group->has_run)
         log_info("group %s goes on from exchange %" PRIu64 ", in epoch %u", group->name,
                  group->shift.resume_at, group->epoch);
-    else
+    else if (!sbn_id_is_probe(group->id))
         log_info("group %s formed with %d rank%s on %u node%s", group->name, group->size,
                  group->size == 1 ? "" : "s", nodes, nodes == 1 ? "" : "s");
+    group->server->totals.recoveries += group->has_run;
     group->has_run = true;
     struct member *member;
     DL_FOREACH (group->members, member) {
@@ -127,6 +128,9 @@ static void take_order(struct group *group, const struct dispatch *order, uint64
     if (order->type == DISPATCH_VIEW) {
         group->view = *order->view;
         group->viewed_at = now;
+        for (int rank = 0; rank < group->size && !group->has_lost_a_rank; rank++)
+            if (rank_set_has(&group->view.died, rank))
+                group_note_loss(group, rank);
     } else if (order->type == DISPATCH_END && has_roster(group->roster)) {
         group_end(group, order->end.kind, order->end.why);
     } else if (order->type == DISPATCH_WHICH_DIRECTORY && group->directory.nodes) {
@@ -139,6 +143,10 @@ static void take_order(struct group *group, const struct dispatch *order, uint64
         shift_watch(group, order->watch);
     } else if (order->type == DISPATCH_RUN && current) {
         take_run(group);
+    } else if (order->type == DISPATCH_WHICH_TALLY && current) {
+        meter_answer(group, order->round, now);
+    } else if (order->type == DISPATCH_PACE) {
+        meter_take_pace(group, order->pace, now);
     }
 }
 
@@ -150,9 +158,9 @@ void groups_receive(struct server *server, const struct peer *from, const struct
         return;
     }
     if (dispatch->type == DISPATCH_REFUSE) {
-        const struct member *member = find_member(server, from, dispatch, dispatch->refuse.nonce);
+        struct member *member = find_member(server, from, dispatch, dispatch->refuse.nonce);
         if (member && member->connection)
-            connection_refuse(member->connection, dispatch->refuse.why);
+            member_refuse(member, dispatch->refuse.why);
         return;
     }
     struct group *group;

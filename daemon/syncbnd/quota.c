@@ -18,6 +18,13 @@ static uint64_t memory_of_group(int size)
     return WORKER_MEMORY + (uint64_t)size * COORDINATOR_MEMORY_PER_RANK;
 }
 
+bool quota_exceeds_descriptors(uint64_t connections)
+{
+    struct rlimit files = {RLIM_INFINITY, RLIM_INFINITY};
+    getrlimit(RLIMIT_NOFILE, &files);
+    return connections * DESCRIPTORS_PER_RANK > files.rlim_cur / 8 * 7;
+}
+
 sbn_status quota_check_connection(const struct connection *newcomer, struct sbn_error *error)
 {
     uint64_t held = 0, limit = newcomer->server->config.limits.connections;
@@ -33,9 +40,7 @@ sbn_status quota_check_connection(const struct connection *newcomer, struct sbn_
         return sbn_fail(error, SBN_ERR_LIMIT,
                         "uid %u has sent the daemon too many descriptors that will not close",
                         newcomer->uid);
-    struct rlimit files = {RLIM_INFINITY, RLIM_INFINITY};
-    getrlimit(RLIMIT_NOFILE, &files);
-    if (held * DESCRIPTORS_PER_RANK > files.rlim_cur / 8 * 7)
+    if (quota_exceeds_descriptors(held))
         return sbn_fail(error, SBN_ERR_LIMIT,
                         "uid %u would leave the daemon too many open files to serve others; raise "
                         "its limit (ulimit -n)",

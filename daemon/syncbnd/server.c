@@ -2,6 +2,7 @@
 
 #include "daemon/syncbnd/connection.h"
 #include "daemon/syncbnd/group.h"
+#include "daemon/syncbnd/partner.h"
 
 #include <sys/param.h>
 
@@ -10,7 +11,7 @@ static void on_dispatch(void *context, struct peer *peer, const struct dispatch 
     struct server *server = context;
     if (peer->dialled)
         groups_receive(server, peer, dispatch, sbn_now());
-    else
+    else if (partner_provide(server, peer, dispatch))
         coordinator_receive(&server->coordinator, peer, dispatch, sbn_now());
 }
 
@@ -66,6 +67,7 @@ void server_stop(struct server *server)
     groups_clear(server);
     while (server->connections)
         connection_close(server->connections);
+    partners_stop(server);
     coordinator_clear(&server->coordinator);
     network_close(server->network);
     uv_close((uv_handle_t *)&server->thinking, NULL);

@@ -71,9 +71,13 @@ void shift_start(struct group *group, uint32_t node, uint64_t now)
         group->shift.worker = worker_start(group->server, &assignment, segments, group->doorbell,
                                            &group->due_at, &error);
     if (!group->shift.worker) {
+        if (error.status != SBN_ERR_CUDA)
+            group->server->totals.failed_start_at = now;
         group_give_up(group, &error);
         return;
     }
+    group->shift.ranks = (int)assignment.ranks;
+    meter_restart(&group->meter, now);
     group->state = GROUP_STARTING;
     shift_tell_departures(group);
 }
@@ -87,10 +91,28 @@ uint64_t shift_exchanges(const struct group *group)
 
 void shift_stop(struct group *group)
 {
+    meter_read(group);
     group->exchanges = shift_exchanges(group);
     if (group->shift.worker)
         worker_release(group->shift.worker);
     group->shift.worker = NULL;
+}
+
+static void count_crash(const struct group *group, uint64_t now)
+{
+    struct totals *totals = &group->server->totals;
+    totals->crashed_at[totals->crashes++ % CRASHES_KEPT] = now;
+}
+
+void shift_make_way(struct group *group, uint64_t now)
+{
+    /* Its neighbours' complaint can bring the next plan before its death is reported. */
+    if (group->shift.worker && worker_has_hung_up(group->shift.worker)) {
+        log_warning("group %s needs a new worker: pid %d has died", group->name,
+                    worker_pid(group->shift.worker));
+        count_crash(group, now);
+    }
+    shift_stop(group);
 }
 
 void shift_advance(struct group *group, const struct dispatch *order)
@@ -133,6 +155,7 @@ static void relay_phase(struct group *group, const struct board *board)
     if (phase != group->shift.phase + 1)
         return;
     group->shift.phase = phase;
+    group->server->totals.failed_start_at = 0;
     struct card card = board->worker.card;
     struct dispatch news = group_dispatch(group, DISPATCH_REACHED);
     news.reached.phase = (uint8_t)phase;
@@ -210,8 +233,11 @@ static void replace_worker(struct group *group, const char *fault, uint64_t now)
                   group->server->host, fault);
     bool has_served = shift->resume_at && shift_exchanges(group) >= shift->resume_at;
     group->crashes = has_served || now - shift->started_at > YOUNG ? 1 : group->crashes + 1;
+    count_crash(group, now);
     shift_stop(group);
     if (group->crashes >= MOST_CRASHES) {
+        if (shift->phase == PHASE_NONE)
+            group->server->totals.failed_start_at = now;
         sbn_error_append(&why, "; that makes %d in a row with no exchange served", group->crashes);
         group_give_up(group, &why);
         return;

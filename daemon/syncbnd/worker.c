@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <libgen.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -22,13 +23,14 @@ struct worker {
 
 sbn_status workers_prepare(struct server *server, struct sbn_error *error)
 {
-    char self[PATH_MAX / 2], path[PATH_MAX];
+    char self[sizeof server->folder], path[PATH_MAX];
     size_t size = sizeof self;
     int result = uv_exepath(self, &size);
     if (result != 0)
         return sbn_fail(error, SBN_ERR_SYSTEM, "cannot find this program's path: %s",
                         uv_strerror(result));
-    snprintf(path, sizeof path, "%s/../libexec/syncbn/syncbnd-worker", dirname(self));
+    snprintf(server->folder, sizeof server->folder, "%s", dirname(self));
+    snprintf(path, sizeof path, "%s/../libexec/syncbn/syncbnd-worker", server->folder);
     server->worker_program = access(path, X_OK) == 0 ? open(path, O_PATH | O_CLOEXEC) : -1;
     if (server->worker_program < 0)
         return sbn_fail(error, SBN_ERR_SYSTEM, "cannot run %s (%m); install it with syncbnd", path);
@@ -196,6 +198,11 @@ void worker_nudge(struct worker *worker)
 const char *worker_fate(const struct worker *worker)
 {
     return *worker->fate ? worker->fate : NULL;
+}
+
+bool worker_has_hung_up(const struct worker *worker)
+{
+    return poll(&(struct pollfd){worker->link, POLLRDHUP, 0}, 1, 0) > 0;
 }
 
 bool worker_is_stopped(const struct worker *worker)

@@ -22,6 +22,7 @@ void worker_nudge(struct worker *worker);
 
 /* NULL while it runs, and then how it ended, as in "was killed by signal 9". */
 const char *worker_fate(const struct worker *worker);
+bool worker_has_hung_up(const struct worker *worker);
 bool worker_is_stopped(const struct worker *worker);
 
 /* Kills the process. The loop frees the rest. */

@@ -1,8 +1,11 @@
 #include "daemon/worker/exchange.h"
 
+#include "daemon/worker/tally.h"
+
 static void reply(struct exchange *exchange, struct step_result *result)
 {
-    result->replied = hub_reply(exchange->hub, exchange->total);
+    result->reported = tally_values(exchange->hub, exchange->total);
+    exchange->untimed = result->replied = hub_reply(exchange->hub, exchange->total);
     exchange->stage = result->replied ? STAGE_GATHERING : STAGE_UNFIT;
 }
 
@@ -38,6 +41,9 @@ sbn_status exchange_step(struct exchange *exchange, bool listens, uint64_t now,
                          struct step_result *result, struct sbn_error *error)
 {
     struct hub *hub = exchange->hub;
+    if (exchange->untimed)
+        tally_times(hub, now);
+    exchange->untimed = false;
     *result = (struct step_result){.has_news = hub_observe(hub, now)};
     if (exchange->stage == STAGE_GATHERING && hub->posted == hub->size &&
         begin(exchange, result, error))
@@ -49,7 +55,7 @@ sbn_status exchange_step(struct exchange *exchange, bool listens, uint64_t now,
     exchange->reporter.outdated |= result->has_news;
     /* After a reply, what the hub knows is of the last exchange until it has looked again. */
     if (!result->replied)
-        result->reported =
+        result->reported |=
             reporter_update(&exchange->reporter, hub, exchange->stage == STAGE_UNFIT, now);
     return SBN_OK;
 }

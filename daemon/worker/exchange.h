@@ -14,6 +14,7 @@ struct exchange {
     struct partial *total;             /* with PARTIAL_ROOM */
     enum { STAGE_GATHERING, STAGE_CROSSING, STAGE_UNFIT } stage;
     struct reporter reporter;
+    bool untimed; /* the last step replied, and the next one brings the time of that */
 };
 
 struct step_result {

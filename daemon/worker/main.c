@@ -91,7 +91,7 @@ int main(void)
     close(WORKER_PROGRAM);
     /* Whoever started the daemon may have left it files of their own. */
     closefrom(WORKER_FIRST_SEGMENT + (int)board->assignment.ranks);
-    log_from(board->log_level);
+    log_begin(board->log_level);
     /* The daemon may have died before the first line, and its successor may have a worker. */
     link_nudge();
 

@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-enum { MOST_ROUNDS = 64, BENCH_NODES = 4 };
+enum { MOST_ROUNDS = 200, BENCH_NODES = 4 };
 
 struct comparison {
     int rounds;
@@ -21,6 +21,7 @@ const char *verdict(double figure, double target);
 /* Each prints its table, and returns false only if something failed to run or gave a wrong result.
  */
 bool bench_exchange(void);
+bool bench_figures(void);
 bool bench_kernels(void);
 bool bench_service(void);
 bool bench_coordinator(void);

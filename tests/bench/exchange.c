@@ -2,6 +2,7 @@
  * with everyone yielding. The same rank processes use the two in turn. */
 #include "proto/atomic.h"
 #include "tests/bench/bench.h"
+#include "tests/support/daemon.h"
 #include "tests/support/job.h"
 #include "tests/support/process.h"
 
@@ -131,6 +132,52 @@ static bool measure(int size)
            median(result->floor, ROUNDS), ratio, verdict(ratio, 2));
     munmap(hub, sizeof *hub);
     return true;
+}
+
+static struct test_daemon bare_daemon;
+
+/* Where processes land on the cores matters more than the figures, so each round has new workers.
+ */
+static void alternate_daemons(struct rank *self)
+{
+    struct comparison *comparison = (struct comparison *)self->job->argument;
+    for (int round = 0; round < MOST_ROUNDS; round++) {
+        double times[2];
+        for (int turn = 0; turn < 2; turn++) {
+            bool bare = (round + turn) % 2;
+            syncbn_options options = {.socket = bare ? bare_daemon.socket : NULL};
+            EXPECT_OK(
+                syncbn_join(&self->group, self->job->id, self->rank, self->job->size, &options));
+            times[bare] = microseconds_each(self, through_the_daemon);
+            syncbn_leave(self->group);
+            self->group = NULL;
+        }
+        if (self->rank == 0)
+            comparison_add(comparison, times[0], times[1]);
+    }
+}
+
+bool bench_figures(void)
+{
+    printf("\nThe same, beside a worker that keeps no figures (target: at most 1.03)\n");
+    printf("ranks  with us  without us  ratio\n");
+    daemon_set_up(&bare_daemon);
+    bare_daemon.program = "tests/bare/bin/syncbnd";
+    daemon_launch(&bare_daemon);
+    struct comparison *result =
+        mmap(NULL, sizeof *result, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    for (int size = 2; size <= MOST_RANKS; size *= 2) {
+        result->rounds = 0;
+        struct job *job = job_create(size, result);
+        for (int rank = 0; rank < size; rank++)
+            job_start_unjoined(job, rank, alternate_daemons);
+        EXPECT(job_finish(job));
+        printf("%5d  %7.2f  %10.2f  %5.3f  %s\n", size, median(result->subject, MOST_ROUNDS),
+               median(result->floor, MOST_ROUNDS), comparison_ratio(result),
+               verdict(comparison_ratio(result), 1.03));
+    }
+    munmap(result, sizeof *result);
+    return daemon_tear_down(&bare_daemon);
 }
 
 bool bench_exchange(void)

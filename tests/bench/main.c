@@ -12,6 +12,7 @@ int main(int argc, char **argv)
         const char *name;
         bool (*run)(void);
     } parts[] = {{"exchange", bench_exchange},
+                 {"figures", bench_figures},
                  {"kernels", bench_kernels},
                  {"service", bench_service},
                  {"coordinator", bench_coordinator},
@@ -31,8 +32,9 @@ int main(int argc, char **argv)
         ran += chosen;
     }
     if (ran == 0)
-        fprintf(stderr,
-                "usage: %s [exchange] [kernels] [service] [coordinator] [recovery] [nodes]\n",
-                argv[0]);
+        fprintf(
+            stderr,
+            "usage: %s [exchange] [figures] [kernels] [service] [coordinator] [recovery] [nodes]\n",
+            argv[0]);
     return daemon_finish(NULL) == 0 && succeeded && ran > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }

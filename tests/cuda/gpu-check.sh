@@ -14,6 +14,7 @@ fi
 if [ $# = 0 ]; then
     tests/gpu-probe
     exec tests/run.sh tests/gpu-streams tests/gpu-alone tests/gpu-values tests/gpu-nccl tests/gpu-bench \
+        "bin/syncbnctl run -n 1 -- bin/syncbnctl health --gpu" \
         "./run memcheck" "./run synccheck" "./run racecheck"
 elif command -v compute-sanitizer >/dev/null; then
     exec compute-sanitizer --tool "$1" --target-processes application-only --error-exitcode 1 tests/gpu-alone

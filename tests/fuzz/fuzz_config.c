@@ -17,6 +17,12 @@ int getaddrinfo(const char *name, const char *service, const struct addrinfo *re
 
 void freeaddrinfo(struct addrinfo *ai) {}
 
+sbn_status key_file_check_privacy(const char *path, const struct stat *file,
+                                  struct sbn_error *error)
+{
+    return SBN_OK;
+}
+
 sbn_status key_file_read(const char *path, uint8_t key[CLUSTER_KEY_SIZE], struct sbn_error *error)
 {
     memset(key, 0, CLUSTER_KEY_SIZE);

@@ -143,6 +143,11 @@ const char *worker_fate(const struct worker *worker)
     return worker->fate;
 }
 
+bool worker_has_hung_up(const struct worker *worker)
+{
+    return worker->fate;
+}
+
 bool worker_is_stopped(const struct worker *worker)
 {
     return worker->stopped && worker->node % 2;

@@ -18,7 +18,7 @@ static void start_daemon(int index)
 void world_begin(uint32_t seed, int nodes)
 {
     static const uint64_t delays[] = {SBN_MILLISECOND / 10, 5 * SBN_MILLISECOND, SBN_SECOND / 4};
-    log_from(getenv("TEST_SHOW_LOGS") ? LOG_LEVEL_INFO : LOG_LEVEL_ERROR);
+    log_begin(getenv("TEST_SHOW_LOGS") ? LOG_LEVEL_INFO : LOG_LEVEL_ERROR);
     memset(&world, 0, sizeof world);
     world.random = random_from(seed);
     world.now = 1000 * SBN_SECOND;

@@ -7,6 +7,10 @@
 
 enum { GPUS = 2, NO_DEVICE = 100, NO_CONTEXT = 201, NOT_READY = 600, EXCLUSIVE_PROCESS = 3 };
 
+/* In a program that has the simulator, the two are one GPU. */
+__attribute__((weak)) int cudaMallocHost(void **memory, size_t size);
+__attribute__((weak)) int cudaFree(void *memory);
+
 static bool started;
 static int contexts[GPUS], *current;
 static char *pinned;
@@ -87,6 +91,8 @@ int cuCtxSetCurrent(void *context)
 int cuMemHostAlloc(void **memory, size_t size, unsigned flags)
 {
     REQUIRE(current && !pinned && (flags & 2));
+    if (cudaMallocHost)
+        return cudaMallocHost(memory, size);
     *memory = pinned = malloc(size);
     pinned_size = size;
     return 0;
@@ -94,6 +100,8 @@ int cuMemHostAlloc(void **memory, size_t size, unsigned flags)
 
 int cuMemFreeHost(void *memory)
 {
+    if (cudaFree)
+        return cudaFree(memory);
     REQUIRE(memory == pinned);
     free(pinned);
     pinned = NULL;

@@ -46,7 +46,7 @@ static bool has_started(const struct test_daemon *daemon, off_t from)
 void daemon_launch(struct test_daemon *daemon)
 {
     off_t old = lseek(daemon->log, 0, SEEK_END);
-    const char *program = built("bin/syncbnd");
+    const char *program = built(daemon->program ? daemon->program : "bin/syncbnd");
     daemon->pid = fork_child();
     if (daemon->pid == 0) {
         if (daemon->prepare)

@@ -10,6 +10,7 @@ struct test_daemon {
     char directory[64];
     char socket[108];
     int log;
+    const char *program;                         /* NULL for this build's */
     char config[108];                            /* empty for none */
     void (*prepare)(const struct test_daemon *); /* if not NULL, runs in its process before it */
 };

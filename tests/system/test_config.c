@@ -3,8 +3,11 @@
 #include "tests/support/process.h"
 #include "tests/support/unit.h"
 
+#include <linux/posix_acl.h>
+#include <linux/posix_acl_xattr.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #define CLUSTER "[cluster]\nlisten = 127.0.0.1:7461\nkey_file = key\n"
@@ -72,7 +75,7 @@ static void a_mistake_is_named_with_its_line_and_what_is_allowed(void **state)
     expect_refusal(CLUSTER "transport = mpi\n", 4, "\"mpi\"; it must be ucx or nccl");
     expect_refusal(CLUSTER "transport =\n", 4, "\"\"; it must be ucx or nccl");
     expect_refusal(CLUSTER "Listen = 127.0.0.1:1\n", 4, "already set in line 2");
-    expect_refusal(CLUSTER "[clutser]\n", 4, "the sections are [cluster] and [limits]");
+    expect_refusal(CLUSTER "[clutser]\n", 4, "the sections are [cluster], [http] and [limits]");
     expect_refusal("listen = a:1\n", 1, "outside a section");
     expect_refusal(CLUSTER "transport ucx\nbad = too\n", 4, "\"key = value\"");
     expect_refusal("\n[cluster\n", 2, "\"[section]\"");
@@ -122,6 +125,35 @@ static void a_key_must_be_private_and_whole(void **state)
     assert_string_not_equal(RUN("cat", key)->output, first);
 }
 
+static const struct outcome *check_with_reader(uid_t reader)
+{
+    const struct {
+        uint32_t version;
+        struct posix_acl_xattr_entry entries[5];
+    } list = {POSIX_ACL_XATTR_VERSION,
+              {{ACL_USER_OBJ, ACL_READ, 0},
+               {ACL_USER, ACL_READ, reader},
+               {ACL_GROUP_OBJ, 0, 0},
+               {ACL_MASK, ACL_READ, 0},
+               {ACL_OTHER, 0, 0}}};
+    if (setxattr(key, "system.posix_acl_access", &list, sizeof list, 0) != 0)
+        skip();
+    return check(CLUSTER);
+}
+
+static void an_access_list_may_admit_this_user_alone(void **state)
+{
+    assert_int_equal(check_with_reader(geteuid())->status, 0);
+    assert_contains(check_with_reader(geteuid() + 1)->output, "others can read");
+}
+
+static void http_needs_an_address(void **state)
+{
+    assert_contains(check("[HTTP]\nlisten = [::]:9461\n")->output, "[http]\nlisten = [::]:9461\n");
+    expect_refusal("\n[http]\n", 2, "[http] needs listen");
+    expect_refusal("[http]\nlisten = 9461\n", 2, "HOST:PORT");
+}
+
 int main(void)
 {
 #define FILE_TEST(test) cmocka_unit_test_setup_teardown(test, make_directory, remove_directory)
@@ -129,6 +161,8 @@ int main(void)
         FILE_TEST(a_file_as_people_save_it_gives_the_same_settings),
         FILE_TEST(a_mistake_is_named_with_its_line_and_what_is_allowed),
         FILE_TEST(a_key_must_be_private_and_whole),
+        FILE_TEST(an_access_list_may_admit_this_user_alone),
+        FILE_TEST(http_needs_an_address),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -261,6 +261,34 @@ static void several_users_train_at_once_and_see_only_their_own_groups(void **sta
         assert_true(job_finish(jobs[i]));
 }
 
+static void run_short_jobs(struct rank *self)
+{
+    int jobs = *(const int *)self->job->argument;
+    become_user(FIRST_TEST_UID + jobs);
+    for (int i = 0; i < jobs; i++) {
+        EXPECT_OK(rank_join(self));
+        syncbn_leave(self->group);
+        self->group = NULL;
+    }
+    json_t *status = NULL;
+    EVENTUALLY((json_decref(status), status = status_as_this_user(), !json_at(status, "groups/0")));
+    EXPECT((int)json_array_size(json_at(status, "recently_ended")) == (jobs < 16 ? jobs : 16));
+    json_decref(status);
+}
+
+static void each_user_has_a_history_of_their_own(void **state)
+{
+    if (geteuid() != 0)
+        skip();
+    static const int counts[] = {1, 20};
+    for (int i = 0; i < COUNT_OF(counts); i++) {
+        struct job *job = job_create(1, &counts[i]);
+        job_start_unjoined(job, 0, run_short_jobs);
+        assert_true(job_finish(job));
+    }
+    assert_int_equal(json_number(daemon_status(), "recently_ended/16/uid"), FIRST_TEST_UID + 1);
+}
+
 static const char odd_name[] = "bn\n\033[2J\"%s\xff caf\xc3\xa9";
 static const char shown_name[] = "bn\\x0a\\x1b[2J\"%s\\xff caf\xc3\xa9";
 
@@ -351,6 +379,7 @@ int main(void)
         DAEMON_TEST(a_malformed_request_fails_its_group_and_names_its_rank),
         DAEMON_TEST(the_daemon_replaces_only_a_dead_socket),
         DAEMON_TEST(several_users_train_at_once_and_see_only_their_own_groups),
+        DAEMON_TEST(each_user_has_a_history_of_their_own),
         DAEMON_TEST(names_stay_text_and_ids_stay_secret),
         DAEMON_TEST(an_idle_daemon_and_worker_sleep),
         DAEMON_TEST(running_out_of_descriptors_is_a_refusal_that_passes),

@@ -111,7 +111,7 @@ static void a_worker_that_keeps_crashing_fails_its_group_alone(void **state)
         assert_int_equal(kill(worker, SIGKILL), 0);
     }
     assert_true(job_finish(job));
-    assert_int_equal(SYNCBNCTL("health")->status, 0);
+    assert_contains(SYNCBNCTL("health")->output, "degraded: 3 workers have died");
 }
 
 static void only_exchange(struct rank *self)

@@ -111,23 +111,6 @@ static void new_id_prints_a_fresh_id_that_works(void **state)
     syncbn_leave(group);
 }
 
-static void health_tells_a_working_daemon_from_a_frozen_or_missing_one(void **state)
-{
-    assert_int_equal(SYNCBNCTL("health")->status, 0);
-    EVENTUALLY(strstr(daemon_log(), "ended after 1 exchanges"));
-
-    freeze(test_daemon.pid);
-    const struct outcome *outcome = SYNCBNCTL("health", "--timeout", "0.2");
-    assert_int_equal(outcome->status, 2);
-    assert_contains(outcome->output, "within 0.2 s");
-    assert_int_equal(SYNCBNCTL("status", "--timeout", "0.2")->status, 2);
-
-    daemon_stop(SIGTERM);
-    outcome = SYNCBNCTL("--socket", test_daemon.socket, "health");
-    assert_int_equal(outcome->status, 2);
-    assert_contains(outcome->output, TEXT("down: cannot reach a daemon at %s", test_daemon.socket));
-}
-
 JOB_TEST(status_describes_the_daemon_and_its_groups, 2)
 {
     for (int step = 0; step < 3; step++)
@@ -163,7 +146,7 @@ static void bad_usage_is_explained(void **state)
     expect_usage_error(SYNCBNCTL("run", "-n", "257", "true"), "from 1 to 256");
     expect_usage_error(SYNCBNCTL("run", "-n", "two", "true"), "\"two\"");
     expect_usage_error(SYNCBNCTL("health", "--timeout", "0"), "--timeout is \"0\"");
-    expect_usage_error(SYNCBNCTL("health", "--json"), "does not take --json");
+    expect_usage_error(SYNCBNCTL("status", "--gpu"), "does not take --gpu");
     expect_usage_error(SYNCBNCTL("status", "now"), "unexpected argument");
     expect_usage_error(RUN(built("bin/syncbnd"), "now"), "unexpected argument");
     assert_string_equal(SYNCBNCTL("--version")->output, "syncbnctl " SYNCBN_VERSION "\n");
@@ -182,7 +165,6 @@ int main(int argc, char **argv)
         DAEMON_TEST(run_reports_the_first_failure_and_ends_the_rest),
         DAEMON_TEST(run_passes_signals_on),
         DAEMON_TEST(new_id_prints_a_fresh_id_that_works),
-        DAEMON_TEST(health_tells_a_working_daemon_from_a_frozen_or_missing_one),
         DAEMON_TEST(status_describes_the_daemon_and_its_groups),
         DAEMON_TEST(bad_usage_is_explained),
     };

@@ -41,7 +41,7 @@ static void nobody_gets_in_then_only_contacts_and_then_nobody(void **state)
 {
     static struct contact contacts[2];
     struct address own = loopback(1);
-    log_from(LOG_LEVEL_ERROR);
+    log_begin(LOG_LEVEL_ERROR);
     gate_set_up(&own, true);
     listener = socket_at(own, SOCK_NONBLOCK);
     assert_true(listen(listener, 8) == 0 &&

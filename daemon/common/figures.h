@@ -1,0 +1,56 @@
+/* What a worker keeps count of, for operators. Nothing in an exchange depends on it. */
+#pragma once
+
+#include "proto/clock.h"
+#include "proto/segment.h"
+
+#include <stdbool.h>
+
+enum { LATENCY_BUCKETS = 14, COSTLY_LAYERS = 8 };
+
+static const uint64_t latency_bounds[LATENCY_BUCKETS] = {
+    5000,    10000,    25000,     50000,      100000,          250000,           1000000,
+    5000000, 25000000, 100000000, SBN_SECOND, 10 * SBN_SECOND, 100 * SBN_SECOND, SBN_NEVER};
+
+/* All only grow. An exchange's latency runs from the node's first post to the replies. */
+struct counts {
+    uint64_t latencies[LATENCY_BUCKETS];
+    uint64_t latency_ns;
+    uint64_t non_finite;
+    struct {
+        uint64_t waited_ns;  /* from its post to its reply */
+        uint64_t awaited_ns; /* from the node's first post to its own */
+    } ranks[SBN_MAX_NODE_RANKS];
+};
+
+struct costly_layer {
+    uint64_t weight; /* nanoseconds of waiting, which fade */
+    struct sbn_header request;
+};
+
+/* A request that held an infinity or a NaN. */
+struct non_finite {
+    uint64_t sequence; /* 0 for none */
+    uint32_t rank, channel;
+    struct sbn_header request;
+};
+
+/* The first of each direction, since a loss scaler overflows backward on purpose. */
+enum { DIRECTIONS = 2 };
+
+struct figures {
+    struct counts counts;
+    struct costly_layer costly[COSTLY_LAYERS];
+    struct non_finite non_finite[DIRECTIONS]; /* ranks are counted within the node */
+};
+
+/* Keeps the earlier, and of one exchange the lower rank. Returns whether `kept` has changed. */
+static inline bool keep_first_non_finite(struct non_finite *kept, const struct non_finite *other)
+{
+    bool is_earlier = !kept->sequence || other->sequence < kept->sequence ||
+                      (other->sequence == kept->sequence && other->rank < kept->rank);
+    if (!other->sequence || !is_earlier)
+        return false;
+    *kept = *other;
+    return true;
+}

@@ -1,0 +1,13 @@
+/* What `status` and `top` both say about the daemon's report, in sentences. */
+#pragma once
+
+#include "daemon/syncbnctl/report.h"
+
+#include <stdio.h>
+
+void print_heading(FILE *out, const json_t *report);
+
+/* A line for each thing that holds the group up, slows it or has gone wrong in it. */
+void print_findings(FILE *out, const json_t *group);
+
+void print_history(FILE *out, const json_t *report, size_t most);

@@ -1,0 +1,35 @@
+#include "daemon/syncbnctl/report.h"
+
+#include "proto/clock.h"
+#include "proto/endpoint.h"
+
+json_t *report_fetch(const struct settings *settings, struct sbn_error *error)
+{
+    uint64_t deadline = sbn_now() + (uint64_t)(settings->timeout * (double)SBN_SECOND);
+    struct sbn_endpoint daemon;
+    struct sbn_message message;
+    json_t *report = NULL;
+    if (!sbn_endpoint_connect(&daemon, sbn_socket_path(settings->socket), deadline, error) &&
+        !sbn_endpoint_send(&daemon, SBN_MESSAGE_STATUS, NULL, NULL, 0, error) &&
+        !sbn_endpoint_await(&daemon, SBN_MESSAGE_REPORT, deadline, &message, error)) {
+        json_error_t cause;
+        report = json_loadfd(message.descriptors[0], 0, &cause);
+        if (!report)
+            sbn_error_set(error, SBN_ERR_PROTOCOL, "the daemon's report is not JSON: %s",
+                          cause.text);
+        sbn_message_close_descriptors(&message);
+    }
+    sbn_endpoint_close(&daemon);
+    return report;
+}
+
+const char *text_at(const json_t *object, const char *key)
+{
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "";
+}
+
+double number_at(const json_t *object, const char *key)
+{
+    return json_number_value(json_object_get(object, key));
+}

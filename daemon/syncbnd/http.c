@@ -1,0 +1,141 @@
+#include "daemon/syncbnd/http.h"
+
+#include "daemon/syncbnd/condition.h"
+#include "daemon/syncbnd/metrics.h"
+
+#include <microhttpd.h>
+#include <stdlib.h>
+#include <unistd.h>
+#include <utlist.h>
+
+enum { MOST_VISITORS = 64, IDLE_SECONDS = 10 };
+
+struct visitor {
+    struct visitor *prev, *next;
+    int socket;
+};
+
+/* The oldest goes, so that those who connect and say nothing cannot crowd out a probe. */
+static void on_visitor(void *context, struct MHD_Connection *connection, void **kept,
+                       enum MHD_ConnectionNotificationCode event)
+{
+    struct http *http = context;
+    struct visitor *visitor = *kept;
+    if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
+        if (visitor)
+            DL_DELETE(http->visitors, visitor);
+        free(visitor);
+        return;
+    }
+    int count;
+    DL_COUNT(http->visitors, visitor, count);
+    DL_FOREACH (http->visitors, visitor)
+        if (count-- >= MOST_VISITORS)
+            shutdown(visitor->socket, SHUT_RDWR);
+    *kept = visitor = malloc(sizeof *visitor);
+    if (!visitor)
+        return;
+    visitor->socket =
+        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    DL_APPEND(http->visitors, visitor);
+}
+
+static unsigned write_page(struct server *server, const char *method, const char *path, FILE *out)
+{
+    struct sbn_error why;
+    if (strcmp(method, MHD_HTTP_METHOD_GET) != 0 && strcmp(method, MHD_HTTP_METHOD_HEAD) != 0) {
+        fputs("only GET and HEAD are served\n", out);
+        return MHD_HTTP_METHOD_NOT_ALLOWED;
+    }
+    if (strcmp(path, "/metrics") == 0) {
+        metrics_write(server, out);
+        return MHD_HTTP_OK;
+    }
+    bool asks_if_ready = strcmp(path, "/readyz") == 0;
+    if (!asks_if_ready && strcmp(path, "/healthz") != 0) {
+        fputs("the pages are /healthz, /readyz and /metrics\n", out);
+        return MHD_HTTP_NOT_FOUND;
+    }
+    if (asks_if_ready && !condition_is_ready(server, sbn_now(), &why)) {
+        fprintf(out, "not ready: %s\n", why.text);
+        return MHD_HTTP_SERVICE_UNAVAILABLE;
+    }
+    fputs("ok\n", out);
+    return MHD_HTTP_OK;
+}
+
+/* Answering at the first call makes the library close the connection, and read no body. */
+static enum MHD_Result answer(void *context, struct MHD_Connection *connection, const char *path,
+                              const char *method, const char *version, const char *upload,
+                              size_t *upload_size, void **kept)
+{
+    const struct http *http = context;
+    char *page = NULL;
+    size_t size = 0;
+    FILE *out = open_memstream(&page, &size);
+    if (!out)
+        return MHD_NO;
+    unsigned code = write_page(http->server, method, path, out);
+    struct MHD_Response *response =
+        fclose(out) == 0 ? MHD_create_response_from_buffer(size, page, MHD_RESPMEM_MUST_COPY)
+                         : NULL;
+    free(page);
+    if (!response)
+        return MHD_NO;
+    MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE,
+                            "text/plain; version=0.0.4; charset=utf-8");
+    MHD_add_response_header(response, MHD_HTTP_HEADER_ALLOW, "GET, HEAD");
+    enum MHD_Result result = MHD_queue_response(connection, code, response);
+    MHD_destroy_response(response);
+    return result;
+}
+
+static void on_timer(uv_timer_t *timer)
+{
+    struct http *http = timer->data;
+    MHD_UNSIGNED_LONG_LONG milliseconds;
+    MHD_run(http->daemon);
+    if (MHD_get_timeout(http->daemon, &milliseconds) == MHD_YES)
+        uv_timer_start(timer, on_timer, milliseconds + 1, 0);
+    else
+        uv_timer_stop(timer);
+}
+
+static void on_readable(uv_poll_t *watch, int status, int events)
+{
+    struct http *http = watch->data;
+    on_timer(&http->timer);
+}
+
+sbn_status http_open(struct http *http, struct server *server, struct sbn_error *error)
+{
+    *http = (struct http){.server = server, .watch.data = http, .timer.data = http};
+    if (!server->config.http.port)
+        return SBN_OK;
+    int socket = address_listen(&server->config.http, error);
+    if (socket < 0)
+        return error->status;
+    http->daemon = MHD_start_daemon(
+        MHD_USE_EPOLL, 0, NULL, NULL, answer, http, MHD_OPTION_LISTEN_SOCKET, socket,
+        MHD_OPTION_CONNECTION_LIMIT, 2U * MOST_VISITORS, MHD_OPTION_CONNECTION_TIMEOUT,
+        (unsigned)IDLE_SECONDS, MHD_OPTION_NOTIFY_CONNECTION, on_visitor, http, MHD_OPTION_END);
+    if (!http->daemon ||
+        uv_poll_init(server->loop, &http->watch,
+                     MHD_get_daemon_info(http->daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd) != 0)
+        return sbn_fail(error, SBN_ERR_SYSTEM, "cannot serve HTTP on %s: %m",
+                        ADDRESS_TEXT(&server->config.http));
+    uv_timer_init(server->loop, &http->timer);
+    uv_poll_start(&http->watch, UV_READABLE, on_readable);
+    /* The library starts to watch its socket in its first run. */
+    on_timer(&http->timer);
+    return SBN_OK;
+}
+
+void http_close(struct http *http)
+{
+    if (!http->daemon)
+        return;
+    uv_close((uv_handle_t *)&http->watch, NULL);
+    uv_close((uv_handle_t *)&http->timer, NULL);
+    MHD_stop_daemon(http->daemon);
+}
