@@ -59,7 +59,7 @@ $(BUILD)/obj/%.o: %.c $(SETTINGS) | dependencies
 PROTO := $(call objects,$(wildcard proto/*.c))
 $(BUILD)/obj/proto/merge.o: FILE_FLAGS := -O3
 
-include kernels/kernels.mk client/client.mk daemon/daemon.mk packaging/packaging.mk tests/tests.mk
+include kernels/kernels.mk client/client.mk daemon/daemon.mk client/torch/torch.mk packaging/packaging.mk tests/tests.mk
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)
 
 .PHONY: all dependencies demo clean help FORCE

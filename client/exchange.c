@@ -56,6 +56,17 @@ sbn_status sbn_exchange_reject(syncbn_group *group)
     return why.status;
 }
 
+syncbn_status syncbn_reject(syncbn_group *group, const char *reason)
+{
+    if (sbn_exchange_allowed(group))
+        return sbn_public(sbn_thread_error()->status);
+    /* It may be this thread's last error itself. */
+    struct sbn_error why = {.status = SBN_ERR_ARGUMENT};
+    sbn_printable(why.text, sizeof why.text, reason ? reason : "no reason given");
+    *sbn_thread_error() = why;
+    return sbn_public(sbn_exchange_reject(group));
+}
+
 sbn_status sbn_exchange_begin(syncbn_group *group, const struct sbn_header *request,
                               struct sbn_slot **slot)
 {
@@ -80,9 +91,16 @@ void sbn_exchange_post(syncbn_group *group)
 
 sbn_status sbn_exchange_await(syncbn_group *group, uint64_t sequence, uint64_t deadline)
 {
-    if (sbn_await_reply(group->segment, sequence, deadline))
-        return SBN_OK;
-    return sbn_is_broken(group->segment) ? sbn_group_failure(group) : sbn_group_time_out(group);
+    while (!sbn_await_reply(group->segment, sequence, sbn_group_next_look(group, deadline))) {
+        if (sbn_is_broken(group->segment))
+            return sbn_load(&group->segment->worker.replied) == sequence ? SBN_OK
+                                                                         : sbn_group_failure(group);
+        if (sbn_now() >= deadline)
+            return sbn_group_time_out(group);
+        if (sbn_group_check_interrupt(group, sbn_thread_error()))
+            return sbn_group_break(group);
+    }
+    return SBN_OK;
 }
 
 sbn_status sbn_exchange_wait(syncbn_group *group)

@@ -41,20 +41,44 @@ static void describe_timeout(syncbn_group *group, struct sbn_error *error)
     sbn_session_explain_timeout(group, error);
 }
 
-sbn_status sbn_group_failure(syncbn_group *group)
+static sbn_status describe_failure(syncbn_group *group, struct sbn_error *failure)
 {
     const struct sbn_segment *segment = group->segment;
-    if (!group->failure.status) {
-        if (!sbn_is_broken(segment))
-            return SBN_OK;
-        /* The daemon's verdict may only be an echo of the GPU's own news, so that comes first. */
-        if (sbn_load(&segment->rank.gpu_timed_out))
-            describe_timeout(group, &group->failure);
-        else
-            sbn_error_import(&group->failure, &segment->abandonment);
-    }
+    if (!sbn_is_broken(segment))
+        return SBN_OK;
+    /* The daemon's verdict may only be an echo of the GPU's own news, so that comes first. */
+    if (sbn_load(&segment->rank.gpu_timed_out))
+        describe_timeout(group, failure);
+    else
+        sbn_error_import(failure, &segment->abandonment);
+    return failure->status;
+}
+
+sbn_status sbn_group_failure(syncbn_group *group)
+{
+    if (!group->failure.status && !describe_failure(group, &group->failure))
+        return SBN_OK;
     *sbn_thread_error() = group->failure;
     return group->failure.status;
+}
+
+syncbn_status syncbn_peek(syncbn_group *group)
+{
+    sbn_status status = sbn_group_usable(group);
+    return sbn_public(status ? status : describe_failure(group, sbn_thread_error()));
+}
+
+uint64_t sbn_group_next_look(const syncbn_group *group, uint64_t deadline)
+{
+    uint64_t soon = group->interrupted ? sbn_now() + 100 * SBN_MILLISECOND : SBN_NEVER;
+    return soon < deadline ? soon : deadline;
+}
+
+sbn_status sbn_group_check_interrupt(const syncbn_group *group, struct sbn_error *error)
+{
+    if (group->interrupted && group->interrupted(group->context))
+        return sbn_fail(error, SBN_ERR_ABORTED, "aborted: its wait was interrupted");
+    return SBN_OK;
 }
 
 sbn_status sbn_group_break(syncbn_group *group)

@@ -16,5 +16,8 @@ sbn_status sbn_gpu_run(syncbn_group *group, const struct sbn_layer_call *call, v
 /* Waits until no kernel of the group is queued or running. */
 sbn_status sbn_gpu_drain(syncbn_group *group);
 
+/* Between the host and the current device, either way, after all that is queued there. */
+sbn_status sbn_gpu_copy(void *to, const void *from, size_t size);
+
 /* Drains, and frees what attaching made. */
 void sbn_gpu_release(syncbn_group *group);

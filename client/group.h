@@ -14,6 +14,8 @@
 
 struct syncbn_group {
     struct sbn_join join; /* what it tells each daemon that it meets */
+    bool (*interrupted)(void *context);
+    void *context;
 
     /* Owned by the group. In a forked child the descriptors are closed and the mapping is absent.
      * They keep their numbers when the daemon is replaced. */
@@ -45,8 +47,9 @@ struct syncbn_group {
     syncbn_group *next; /* among this process's groups */
 };
 
-/* Joins, with arguments that are not yet checked. */
-sbn_status sbn_group_join(syncbn_group **result, const struct sbn_join *join, const char *socket);
+/* Joins, with arguments that are not yet checked. The options' timeout is in `join`. */
+sbn_status sbn_group_join(syncbn_group **result, const struct sbn_join *join,
+                          const syncbn_options *options);
 
 /* Whether calls may use the group at all. */
 sbn_status sbn_group_usable(const syncbn_group *group);
@@ -62,3 +65,7 @@ sbn_status sbn_group_break(syncbn_group *group);
 
 /* The same, because a reply is overdue. */
 sbn_status sbn_group_time_out(syncbn_group *group);
+
+/* How long a caller's thread may wait before it asks the next. */
+uint64_t sbn_group_next_look(const syncbn_group *group, uint64_t deadline);
+sbn_status sbn_group_check_interrupt(const syncbn_group *group, struct sbn_error *error);

@@ -52,7 +52,8 @@ static void free_group(syncbn_group *group)
     free(group);
 }
 
-sbn_status sbn_group_join(syncbn_group **result, const struct sbn_join *join, const char *socket)
+sbn_status sbn_group_join(syncbn_group **result, const struct sbn_join *join,
+                          const syncbn_options *options)
 {
     struct sbn_error *error = sbn_thread_error();
     if (sbn_join_check(join, error))
@@ -61,13 +62,15 @@ sbn_status sbn_group_join(syncbn_group **result, const struct sbn_join *join, co
     if (!group)
         return client_fail(SBN_ERR_SYSTEM, "out of memory for a group");
     *group = (syncbn_group){.join = *join,
+                            .interrupted = options->interrupted,
+                            .context = options->context,
                             .daemon.socket = -1,
                             .segment_file = -1,
                             .doorbell = -1,
                             .session.notice_lock = PTHREAD_MUTEX_INITIALIZER};
     sbn_guard_group(group);
     if (sbn_segment_create(&group->segment_file, &group->segment, error) ||
-        sbn_session_begin(group, socket)) {
+        sbn_session_begin(group, sbn_socket_path(options->socket))) {
         free_group(group);
         return error->status;
     }
@@ -93,7 +96,7 @@ syncbn_status syncbn_join(syncbn_group **group, const char *id, int rank, int si
     snprintf(join.id, sizeof join.id, "%s", id && strlen(id) < sizeof join.id ? id : "");
     if (clear_result(group) || sbn_choose_timeout(options->timeout, &join.timeout_ns))
         return sbn_public(sbn_thread_error()->status);
-    return sbn_public(sbn_group_join(group, &join, sbn_socket_path(options->socket)));
+    return sbn_public(sbn_group_join(group, &join, options));
 }
 
 syncbn_status syncbn_join_env(syncbn_group **group)

@@ -109,6 +109,18 @@ syncbn_status syncbn_backward(syncbn_group *group, const syncbn_layer *layer,
         run_layer(group, layer, batch, &call, sbn_describe_backward(&call, layer, batch, args)));
 }
 
+syncbn_status syncbn_backward_is_wanted(syncbn_group *group, bool *wanted)
+{
+    if (!wanted)
+        return sbn_public(client_fail(SBN_ERR_ARGUMENT, "the place for the answer is NULL"));
+    if (sbn_exchange_allowed(group) || sbn_gpu_drain(group))
+        return sbn_public(sbn_thread_error()->status);
+    const struct sbn_segment *segment = group->segment;
+    *wanted = segment->reply.header.wants_backward;
+    /* On the host, a failure since then is the next call's. */
+    return sbn_public(group->gpu ? sbn_group_failure(group) : SBN_OK);
+}
+
 syncbn_status syncbn_prepare_cuda(syncbn_group *group)
 {
     sbn_status status = sbn_group_usable(group);

@@ -227,7 +227,9 @@ sbn_status sbn_describe_forward(struct sbn_layer_call *call, const syncbn_layer 
         [SBN_RESULT] = {"y", args->y.data, args->y.strides, true},
     };
     call->layer = (struct sbn_layer){.relu = layer->relu, .saved = args->saved};
-    return describe_call(call, layer, batch, arguments);
+    sbn_status status = describe_call(call, layer, batch, arguments);
+    call->request.wants_backward = args->wants_backward;
+    return status;
 }
 
 sbn_status sbn_describe_backward(struct sbn_layer_call *call, const syncbn_layer *layer,

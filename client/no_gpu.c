@@ -17,6 +17,11 @@ sbn_status sbn_gpu_run(syncbn_group *group, const struct sbn_layer_call *call, v
     return sbn_gpu_attach(group);
 }
 
+sbn_status sbn_gpu_copy(void *to, const void *from, size_t size)
+{
+    return sbn_gpu_attach(NULL);
+}
+
 sbn_status sbn_gpu_drain(syncbn_group *group)
 {
     return SBN_OK;

@@ -114,7 +114,7 @@ static sbn_status describe_sums(struct sbn_header *request, const char *layer,
         return client_fail(SBN_ERR_ARGUMENT, "the local sums have a %s, but their sum is NULL",
                            local->count ? "count" : "dot");
     request->count = local->count;
-    request->arrays = (local->sum != NULL) + (local->dot != NULL);
+    request->arrays = local->dot ? 2 : local->sum != NULL;
     return SBN_OK;
 }
 

@@ -87,10 +87,30 @@ static bool is_done(const syncbn_group *group)
            (sbn_load(&group->session.leaving) && !may_be_needed(group));
 }
 
-/* Returns false if the deadline passed, or the rank no longer cares. */
-static bool find_next_daemon(syncbn_group *group, uint64_t join_by, uint64_t deadline)
+/* Only a join waits on a thread of the caller's. */
+static bool is_interrupted(const syncbn_group *group, uint64_t join_by, struct sbn_error *error)
 {
-    while (!is_done(group) && sbn_now() < deadline) {
+    return join_by != SBN_NEVER && sbn_group_check_interrupt(group, error);
+}
+
+static enum sbn_receipt await_message(const syncbn_group *group, uint64_t join_by,
+                                      uint64_t deadline, struct sbn_message *message,
+                                      struct sbn_error *error)
+{
+    for (;;) {
+        uint64_t until = join_by == SBN_NEVER ? deadline : sbn_group_next_look(group, deadline);
+        enum sbn_receipt receipt = sbn_endpoint_next(&group->daemon, until, message, error);
+        if (receipt != SBN_NOTHING_YET || until == deadline ||
+            is_interrupted(group, join_by, error))
+            return receipt;
+    }
+}
+
+/* Returns false if the deadline passed, or the rank no longer cares. */
+static bool find_next_daemon(syncbn_group *group, uint64_t join_by, uint64_t deadline,
+                             struct sbn_error *error)
+{
+    while (!is_done(group) && sbn_now() < deadline && !is_interrupted(group, join_by, error)) {
         struct sbn_endpoint next;
         struct sbn_error ignored;
         if (!sbn_endpoint_connect(&next, group->daemon.address.sun_path, sbn_now(), &ignored) &&
@@ -147,7 +167,7 @@ static enum outcome attend(syncbn_group *group, uint64_t join_by, struct sbn_err
         join_by == SBN_NEVER ? deadline : MIN(deadline, sbn_now() + FIRST_WORD_PATIENCE);
     while (outcome == GOES_ON) {
         struct sbn_message message;
-        enum sbn_receipt receipt = sbn_endpoint_next(&group->daemon, answer_by, &message, error);
+        enum sbn_receipt receipt = await_message(group, join_by, answer_by, &message, error);
         answer_by = deadline;
         if (receipt == SBN_RECEIVED) {
             outcome = take_message(group, &message, join_by, error);
@@ -155,10 +175,10 @@ static enum outcome attend(syncbn_group *group, uint64_t join_by, struct sbn_err
         }
         if (receipt == SBN_HUNG_UP) {
             set_notice(group, error);
-            if (find_next_daemon(group, join_by, deadline))
+            if (find_next_daemon(group, join_by, deadline, error))
                 continue;
         }
-        if (receipt != SBN_UNREADABLE)
+        if (receipt != SBN_UNREADABLE && error->status != SBN_ERR_ABORTED)
             sbn_session_explain_timeout(group, error);
         outcome = FAILED;
     }
@@ -209,7 +229,7 @@ static sbn_status start_watcher(syncbn_group *group)
 /* The application may change its directory before the path is needed again. */
 static void make_path_absolute(struct sockaddr_un *address)
 {
-    char *directory = address->sun_path[0] == '/' ? NULL : getcwd(NULL, 0);
+    char *directory = strchr("/@", address->sun_path[0]) ? NULL : getcwd(NULL, 0);
     char path[sizeof address->sun_path];
     if (directory &&
         snprintf(path, sizeof path, "%s/%s", directory, address->sun_path) < (int)sizeof path)

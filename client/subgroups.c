@@ -48,7 +48,10 @@ static sbn_status join_subgroup(const syncbn_group *parent, int colour, syncbn_g
     uint64_t tweak[2] = {((uint64_t)salt[0] + colour) << 32 | (uint64_t)salt[1],
                          (uint64_t)salt[2] << 32 | (uint64_t)salt[3]};
     sbn_id_derive(join.id, parent->join.id, tweak, spans_nodes);
-    return sbn_group_join(subgroup, &join, parent->daemon.address.sun_path);
+    return sbn_group_join(subgroup, &join,
+                          &(syncbn_options){.socket = parent->daemon.address.sun_path,
+                                            .interrupted = parent->interrupted,
+                                            .context = parent->context});
 }
 
 static sbn_status begin_split(syncbn_group *parent, syncbn_group **subgroup)

@@ -38,6 +38,10 @@ bench module ompi-c libopenmpi-dev
 lint command clang-format clang-format
 lint command clang-tidy clang-tidy
 lint command shellcheck shellcheck
+python python ensurepip python3-venv
+test python-header Python.h python3-dev
+test command git git
+test command ss iproute2
 pip command pip3 python3-pip
 EOF
 }
@@ -49,6 +53,8 @@ is_present() {
     header) echo "#include <$2>" | ${CC:-cc} -E - ;;
     runtime) find "$(clang --print-resource-dir)/lib/" -name "libclang_rt.$2*" | grep . ;;
     file) test -e "$2" ;;
+    python) ${PYTHON:-python3} -c "import $2" ;;
+    python-header) test -e "$(${PYTHON:-python3} -c "import sysconfig; print(sysconfig.get_path('include'))")/$2" ;;
     esac >/dev/null 2>&1
 }
 

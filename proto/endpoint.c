@@ -36,6 +36,22 @@ sbn_status sbn_socket_address(const char *path, struct sockaddr_un *address,
     return SBN_OK;
 }
 
+socklen_t sbn_socket_encode(struct sockaddr_un *address)
+{
+    size_t length = strlen(address->sun_path);
+    if (address->sun_path[0] == '@')
+        address->sun_path[0] = '\0';
+    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + length);
+}
+
+bool sbn_socket_admits(const char *path, int socket)
+{
+    struct ucred peer;
+    return path[0] != '@' ||
+           (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 &&
+            (peer.uid == geteuid() || peer.uid == 0));
+}
+
 static sbn_status fail_at(const struct sbn_endpoint *endpoint, sbn_status status, const char *what,
                           struct sbn_error *error)
 {
@@ -54,6 +70,8 @@ static sbn_status explain_connect(const struct sbn_endpoint *endpoint, int cause
 {
     if (cause == EAGAIN)
         return fail_unanswered(endpoint, error);
+    if (cause == EPERM && endpoint->address.sun_path[0] == '@')
+        return fail_at(endpoint, SBN_ERR_DAEMON, "belongs to another user", error);
     const char *remedy = cause == EACCES || cause == EPERM
                              ? "this user needs permission to write to the socket and to enter its "
                                "directory"
@@ -71,8 +89,11 @@ static int connect_until(const struct sbn_endpoint *endpoint, uint64_t deadline)
     struct timespec span = sbn_timespec(left);
     struct timeval limit = {span.tv_sec, span.tv_nsec / 1000};
     setsockopt(endpoint->socket, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
-    return connect(endpoint->socket, (const struct sockaddr *)&endpoint->address,
-                   sizeof endpoint->address);
+    struct sockaddr_un address = endpoint->address;
+    if (connect(endpoint->socket, (struct sockaddr *)&address, sbn_socket_encode(&address)) != 0)
+        return -1;
+    errno = EPERM;
+    return sbn_socket_admits(endpoint->address.sun_path, endpoint->socket) ? 0 : -1;
 }
 
 sbn_status sbn_endpoint_connect(struct sbn_endpoint *endpoint, const char *path, uint64_t deadline,

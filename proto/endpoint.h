@@ -3,9 +3,14 @@
 
 #include "proto/message.h"
 
+#include <sys/socket.h>
 #include <sys/un.h>
 
 #define SBN_DEFAULT_SOCKET "/run/syncbn/syncbnd.sock"
+
+/* A name that starts with @ is in Linux's abstract namespace, and leaves no file behind. Nor has it
+ * permissions, so each end accepts only its own user, and root. */
+#define SBN_PRIVATE_SOCKET_PREFIX "@syncbn-%u-"
 
 struct sbn_endpoint {
     struct sockaddr_un address;
@@ -17,6 +22,12 @@ const char *sbn_socket_path(const char *chosen);
 
 sbn_status sbn_socket_address(const char *path, struct sockaddr_un *address,
                               struct sbn_error *error);
+
+/* Puts an address in the kernel's form, and returns its length. */
+socklen_t sbn_socket_encode(struct sockaddr_un *address);
+
+/* Whether the process at the other end may be dealt with over that socket. */
+bool sbn_socket_admits(const char *path, int socket);
 
 /* Every failure below names the socket. Deadlines are on the monotonic clock. */
 

@@ -158,6 +158,7 @@ void sbn_merge_add(struct sbn_header *total, double *payload, const struct sbn_h
     else if (request->count > 0)
         merge_moments(total, payload, request, request_payload);
     total->count += request->count;
+    total->wants_backward |= request->wants_backward;
 }
 
 void sbn_merge_combine(struct sbn_header *total, double *payload, const struct sbn_header *part,
@@ -170,6 +171,7 @@ void sbn_merge_combine(struct sbn_header *total, double *payload, const struct s
         combine_moments(part->channels, payload, payload + second, (double)total->count,
                         part_payload, part_payload + second, (double)part->count);
     total->count += part->count;
+    total->wants_backward |= part->wants_backward;
 }
 
 void sbn_merge_finish(struct sbn_header *total, double *payload)

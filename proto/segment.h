@@ -35,7 +35,8 @@ enum { SBN_DOT = 1 }; /* sums, after SBN_SUM, in both directions */
 struct sbn_header {
     uint32_t operation;
     uint32_t channels;
-    uint32_t arrays;
+    uint16_t arrays;
+    uint16_t wants_backward; /* in a reply: of any rank */
     uint32_t layer_length;
     uint64_t count; /* values a channel */
     double eps;

@@ -17,7 +17,7 @@ allow() {
 
 allow 'proto/' proto
 allow 'proto/|kernels/' kernels
-allow 'proto/|kernels/|client/|syncbn/' client --exclude-dir=examples --exclude-dir=include
+allow 'proto/|kernels/|client/|syncbn/' client --exclude-dir=torch --exclude-dir=examples --exclude-dir=include
 allow 'syncbn/' client/include
 allow 'syncbn/|[a-z_]+[.]h' client/examples
 allow 'proto/|daemon/common/' daemon/common

@@ -45,7 +45,7 @@ int main()
     double saved[2];
     syncbn_layer layer = syncbn_layer_init("bn", 1);
     syncbn_batch batch = {SYNCBN_FLOAT32, 2, {1, 1}, SYNCBN_CHANNELS_FIRST, SYNCBN_HOST, nullptr};
-    syncbn_forward_args args = {{&x, nullptr}, {}, {&x, nullptr}, saved};
+    syncbn_forward_args args = {{&x, nullptr}, {}, {&x, nullptr}, saved, false};
     return syncbn_forward(group, &layer, &batch, &args) || saved[0] != 1;
 }
 EOF
@@ -89,7 +89,7 @@ every_option_has_a_manual_entry_and_completes() {
     for program in syncbnd syncbnctl; do
         for option in $("$prefix/bin/$program" --help | grep -oE -- '--[a-z-]+'); do
             grep -x -- "$option" "$scratch/$program"
-            grep -F -- "${option//-/\\-}" "$prefix"/share/man/man?/$program.?
+            grep -F -- "${option//-/\\-}" "$prefix"/share/man/man?/"$program".?
         done
     done
     while read -r key _; do

@@ -119,13 +119,18 @@ $(BUILD)/tests/gpu-probe: $(BUILD)/obj/tests/cuda/probe.o
 	$(call link,$(CUDA_LIBS))
 
 BUNDLE := $(BUILD)/gpu-check
-$(BUNDLE)/run: tests/cuda/gpu-check.sh tests/run.sh $(PROGRAMS) $(GPU_PROGRAMS)
+PYTEST_PACKAGES = $(shell grep ^pytest tests/torch/requirements.txt)
+$(BUNDLE)/run: tests/cuda/gpu-check.sh tests/run.sh $(PROGRAMS) $(GPU_PROGRAMS) $(WHEELS)/built \
+               $(wildcard tests/torch/*.py tests/bench/*.py)
 	@echo "  PACK  $(BUNDLE)"
 	$(Q)rm -rf $(BUNDLE)
 	$(Q)for program in $(patsubst $(BUILD)/%,%,$(PROGRAMS) $(GPU_PROGRAMS)); do \
 	    install -D -s $(BUILD)/$$program $(BUNDLE)/$$program || exit; done
 	$(Q)ldd $(PROGRAMS) $(GPU_PROGRAMS) | awk '$$2 == "=>" && $$1 !~ /^lib(c|m|dl|rt|pthread)\./ {print $$3}' | \
 	    sort -u | xargs -n 1 install -D -s -t $(BUNDLE)/lib
+	$(Q)$(UV) pip install --quiet --link-mode copy --python $(PYTHON) --python-version 3.9 --target $(BUNDLE)/python $(PYTEST_PACKAGES)
+	$(Q)$(UV) pip install --quiet --link-mode copy --python $(PYTHON) --target $(BUNDLE)/python --no-deps $(WHEELS)/*.whl
+	$(Q)cp --parents pyproject.toml tests/torch/*.py tests/bench/*.py $(BUNDLE)
 	$(Q)install tests/run.sh $(BUNDLE)/tests && install $< $@
 
 CMOCKA_TESTS := $(UNIT_TESTS) $(MODEL_TESTS) $(SYSTEM_TESTS) $(CLUSTER_TESTS) $(SIM_TESTS)
@@ -134,15 +139,18 @@ INSTRUMENTED := NVCC= CFLAGS='-O1 -g' CXXFLAGS='-O1 -g'
 THREAD_TEST := $(BUILD)/threads/tests/unit-handshake
 BUILT_FUZZERS := $(FUZZERS:$(BUILD)/%=$(BUILD)/fuzz/%)
 FUZZ_SECONDS ?= 600
+# Each rank would otherwise compile PyTorch's modules anew.
+PYTHON_SETTINGS := env -u PYTHONDONTWRITEBYTECODE BUILD=$(BUILD) PYTHONPYCACHEPREFIX=$(abspath $(BUILD))/pycache
+PYTEST := $(PYTHON_SETTINGS) $(VENV)/bin/pytest --quiet --tap --show-capture=stderr
 # Older releases of these two sanitizers' runtimes cannot cope with the random addresses of newer kernels.
 FIXED_LAYOUT := setarch --addr-no-randomize
 
-.PHONY: test test-programs cmocka-programs test-service test-long fuzz-programs fuzzers fuzz bench gpu-bundle gpu-check lint format
+.PHONY: test test-programs cmocka-programs test-torch test-service test-long fuzz-programs fuzzers fuzz bench gpu-bundle gpu-check lint lint-python format
 
 cmocka-programs: $(PROGRAMS) $(CMOCKA_TESTS) $(STAND_INS) $(SIM_CONTROL)
 	@:
 test-programs: all cmocka-programs $(TRAINER) $(BENCH) $(addprefix $(BUILD)/tests/,sim-bench sim-trainer long-cpu) \
-               $(if $(NVCC),$(BUNDLE)/run)
+               $(VENV)/installed $(if $(NVCC),$(BUNDLE)/run)
 
 test: ## Install what is missing, and run the tests, also under ASan and UBSan
 	@packaging/packages.sh install build demo test
@@ -150,9 +158,15 @@ test: ## Install what is missing, and run the tests, also under ASan and UBSan
 	@$(MAKE) $(PARALLEL) cmocka-programs BUILD=$(SANITIZED) SANITIZE=address,undefined $(INSTRUMENTED)
 	@$(MAKE) $(PARALLEL) $(THREAD_TEST) BUILD=$(BUILD)/threads SANITIZE=thread $(INSTRUMENTED) CPPFLAGS=-Wno-tsan
 	@$(MAKE) $(PARALLEL) fuzzers
-	@CUDA_ARCHS='$(CUDA_ARCHS)' TEST_JOBS=$${TEST_JOBS:-2} tests/run.sh $(CMOCKA_TESTS) 'tests/products.sh $(BUILD) $(if $(NVCC),cuda)' \
+	@CUDA_ARCHS='$(CUDA_ARCHS)' TEST_JOBS=$${TEST_JOBS:-3} tests/run.sh '$(PYTEST)' \
+	    $(CMOCKA_TESTS) 'tests/products.sh $(BUILD) $(if $(NVCC),cuda)' \
 	    $(CMOCKA_TESTS:$(BUILD)/%=$(SANITIZED)/%) '$(FIXED_LAYOUT) $(THREAD_TEST)' \
 	    '$(FIXED_LAYOUT) tests/fuzz/run.sh 4 $(BUILT_FUZZERS)'
+
+test-torch: ## Run only the PyTorch package's tests
+	@packaging/packages.sh install build demo test
+	@$(MAKE) $(PARALLEL) $(VENV)/installed
+	@tests/run.sh '$(PYTEST)'
 
 fuzz-programs: $(FUZZERS)
 	@:
@@ -170,9 +184,9 @@ test-service: ## As root: install the packages in a fresh Debian, boot it, and t
 
 test-long: ## Test at full length: chaos, endurance, the model, huge tensors (13 GB, 40 minutes)
 	@packaging/packages.sh install build test
-	@$(MAKE) $(PARALLEL) all cmocka-programs $(BUILD)/tests/long-cpu $(BUILD)/tests/long-sim
+	@$(MAKE) $(PARALLEL) all cmocka-programs $(BUILD)/tests/long-cpu $(BUILD)/tests/long-sim $(VENV)/installed
 	@TEST_SECONDS=7200 tests/run.sh '$(BUILD)/tests/cluster-recovery 1000' '$(BUILD)/tests/system-endurance long' \
-	    '$(BUILD)/tests/model-groups 50000' $(BUILD)/tests/long-cpu $(BUILD)/tests/long-sim
+	    '$(BUILD)/tests/model-groups 50000' $(BUILD)/tests/long-cpu $(BUILD)/tests/long-sim '$(PYTEST) -m long'
 
 bench: ## Measure the exchange, the CPU kernels and the daemon, on one node and across several
 	@packaging/packages.sh install build test bench
@@ -200,13 +214,19 @@ tidy/tests/bench/mpi_rank.c: FILE_FLAGS = $(MPI_INCLUDES)
 tidy/kernels/cpu/avx2.c: FILE_FLAGS := $(AVX2_FLAGS)
 tidy/kernels/cpu/avx512.c: FILE_FLAGS := $(AVX512_FLAGS)
 
-lint: ## Check format, clang-tidy, warnings, shell scripts and the direction of includes
+lint-python: $(VENV)/filled
+	$(VENV)/bin/ruff format --check --quiet client tests
+	$(VENV)/bin/ruff check --quiet client tests
+	$(VENV)/bin/mypy
+
+lint: ## Check format, clang-tidy, warnings, ruff, mypy, shell scripts and the direction of includes
 	@packaging/packages.sh install build demo test bench lint
 	@clang-format --dry-run --Werror $(SOURCES)
 	shellcheck -x .ci/run packaging/*sh tests/*.sh tests/*/*.sh
 	tests/includes.sh
-	@$(MAKE) $(PARALLEL) --keep-going --output-sync \
+	@$(MAKE) $(PARALLEL) --keep-going --output-sync lint-python \
 	    $(addprefix tidy/,$(filter-out $(if $(IS_X86),,$(X86_SOURCES)),$(filter %.c %.cu,$(SOURCES))))
 
-format: ## Rewrite the sources with clang-format
+format: $(VENV)/filled ## Rewrite the sources with clang-format and ruff
 	@clang-format -i $(SOURCES)
+	@$(VENV)/bin/ruff format --quiet client tests

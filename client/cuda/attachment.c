@@ -129,6 +129,17 @@ sbn_status sbn_gpu_drain(syncbn_group *group)
     return SBN_OK;
 }
 
+sbn_status sbn_gpu_copy(void *to, const void *from, size_t size)
+{
+    /* The caller's streams need not be ordered with the default one. */
+    cudaError_t result = cudaDeviceSynchronize();
+    if (result == cudaSuccess)
+        result = cudaMemcpy(to, from, size, cudaMemcpyDefault);
+    if (result == cudaSuccess)
+        result = cudaDeviceSynchronize();
+    return sbn_cuda_status(result, "copy the running statistics");
+}
+
 void sbn_gpu_release(syncbn_group *group)
 {
     if (!group->gpu)

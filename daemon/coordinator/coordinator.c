@@ -154,6 +154,15 @@ uint64_t coordinator_think(struct coordinator *coordinator, uint64_t now)
     return due_at;
 }
 
+bool coordinator_is_needed(const struct coordinator *coordinator, uint64_t now)
+{
+    const struct assembly *assembly;
+    DL_FOREACH (coordinator->assemblies, assembly)
+        if (assembly->state != ENDED || now < assembly->since + 3 * SBN_SECOND)
+            return true;
+    return false;
+}
+
 void coordinator_clear(struct coordinator *coordinator)
 {
     struct assembly *assembly, *next;

@@ -23,5 +23,8 @@ void coordinator_peer_changed(struct coordinator *coordinator, struct peer *peer
 /* Acts on what it has heard. Returns when to call it again at the latest. */
 uint64_t coordinator_think(struct coordinator *coordinator, uint64_t now);
 
+/* Whether any group runs, or has only just ended for a node that was away. */
+bool coordinator_is_needed(const struct coordinator *coordinator, uint64_t now);
+
 /* Forgets everything, and tells nobody. */
 void coordinator_clear(struct coordinator *coordinator);

@@ -45,6 +45,8 @@ static const struct command {
     {"top", "stjni", command_top, 0},
     /* Only for syncbnd to run, as the far end of `health --peer`. */
     {"partner", "st", command_partner, 0},
+    /* Only for syncbn_torch. */
+    {"keep", "", command_keep, 1},
 };
 
 int command_new_id(const struct settings *settings)

@@ -1,18 +1,26 @@
 #include "daemon/syncbnctl/private_daemon.h"
 
 #include "daemon/common/log.h"
+#include "daemon/syncbnctl/commands.h"
 #include "proto/clock.h"
+#include "proto/endpoint.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
+#include <limits.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-static _Noreturn void become_daemon(int lifeline, int announcement, const char *socket)
+#define RANKS_RETURN_WITHIN (3 * SBN_SECOND)
+enum { KEEPER_POLL_MILLISECONDS = 100 };
+
+static _Noreturn void become_daemon(int lifeline, int announcement,
+                                    const struct private_daemon *daemon)
 {
     char self[PATH_MAX / 2] = {0}, path[PATH_MAX];
     if (readlink("/proc/self/exe", self, sizeof self - 1) < 0) {
@@ -25,16 +33,30 @@ static _Noreturn void become_daemon(int lifeline, int announcement, const char *
     dup2(lifeline, STDIN_FILENO);
     dup2(announcement, STDOUT_FILENO);
     sigprocmask(SIG_SETMASK, &(sigset_t){0}, NULL);
-    execl(path, path, "--private", *socket ? "--socket" : NULL, socket, NULL);
+    const char *arguments[7] = {path, "--private"}, **next = arguments + 2;
+    if (*daemon->socket) {
+        *next++ = "--socket";
+        *next++ = daemon->socket;
+    }
+    *next++ = daemon->config ? "--config" : NULL;
+    *next = daemon->config;
+    execv(path, (char **)arguments);
     log_error("cannot run %s: %m", path);
     _exit(EXIT_FAILURE);
 }
 
-static void await_end(struct private_daemon *daemon)
+void private_daemon_let_go(struct private_daemon *daemon)
 {
-    kill(daemon->pid, SIGCONT);
-    close(daemon->lifeline);
-    waitpid(daemon->pid, NULL, 0);
+    if (daemon->pid > 0 && daemon->lifeline >= 0)
+        close(daemon->lifeline);
+    daemon->lifeline = -1;
+}
+
+void private_daemon_kill(struct private_daemon *daemon)
+{
+    private_daemon_let_go(daemon);
+    if (daemon->pid > 0 && kill(daemon->pid, SIGKILL) == 0)
+        waitpid(daemon->pid, NULL, 0);
     daemon->pid = 0;
 }
 
@@ -48,7 +70,7 @@ bool private_daemon_start(struct private_daemon *daemon)
         return false;
     }
     if (daemon->pid == 0)
-        become_daemon(lifeline[0], announcement[1], daemon->socket);
+        become_daemon(lifeline[0], announcement[1], daemon);
     close(lifeline[0]);
     close(announcement[1]);
     daemon->lifeline = lifeline[1];
@@ -62,32 +84,71 @@ bool private_daemon_start(struct private_daemon *daemon)
         return true;
     }
     log_error("the private daemon did not start");
-    await_end(daemon);
+    private_daemon_kill(daemon);
     return false;
 }
 
-void private_daemon_revive(struct private_daemon *daemon)
+bool private_daemon_revive(struct private_daemon *daemon)
 {
     /* One that is killed while it starts gets another chance. */
     enum { TRIES = 5 };
-    if (daemon->pid <= 0 || waitpid(daemon->pid, NULL, WNOHANG) <= 0)
-        return;
-    log_warning("the private daemon (pid %d) has died; starting another", daemon->pid);
-    close(daemon->lifeline);
+    int status;
+    pid_t last = daemon->pid;
+    if (last <= 0 || waitpid(last, &status, WNOHANG) <= 0)
+        return false;
+    private_daemon_let_go(daemon);
+    daemon->pid = 0;
+    if (status == 0)
+        return false;
+    log_warning("the private daemon (pid %d) has died; starting another", last);
     for (int i = 0; i < TRIES && !private_daemon_start(daemon); i++)
         sbn_sleep(100 * SBN_MILLISECOND);
+    return daemon->pid > 0;
 }
 
-void private_daemon_stop(struct private_daemon *daemon)
+int private_daemons_find(struct sockaddr_un *found, int most)
 {
-    if (daemon->pid > 0)
-        await_end(daemon);
-    if (!*daemon->socket)
-        return;
-    /* A daemon that was killed has left these. */
-    char lock[PATH_MAX + 8];
-    snprintf(lock, sizeof lock, "%s.lock", daemon->socket);
-    unlink(lock);
-    unlink(daemon->socket);
-    rmdir(dirname(daemon->socket));
+    enum { LISTENING = 0x10000 };
+    char line[512], prefix[32];
+    snprintf(prefix, sizeof prefix, " " SBN_PRIVATE_SOCKET_PREFIX, geteuid());
+    FILE *table = fopen("/proc/net/unix", "re");
+    int count = 0;
+    while (table && count < most && fgets(line, sizeof line, table)) {
+        const char *name = strstr(line, prefix);
+        char *flags = strchr(line, ':');
+        for (int field = 0; flags && field < 2; field++)
+            strtoul(flags + 1, &flags, 16);
+        if (name && flags && (strtoul(flags, NULL, 16) & LISTENING))
+            snprintf(found[count++].sun_path, sizeof found->sun_path, "%.*s",
+                     (int)strcspn(name + 1, "\n"), name + 1);
+    }
+    if (table)
+        fclose(table);
+    return count;
+}
+
+/* For a job that has no launcher of ours. The socket's name goes to standard output. The caller
+ * closes standard input once its ranks have joined. */
+int command_keep(const struct settings *settings)
+{
+    /* A scheduler signals all of a job's processes, and ranks may go on to a checkpoint. */
+    sigset_t all;
+    sigfillset(&all);
+    sigprocmask(SIG_BLOCK, &all, NULL);
+    signal(SIGCHLD, SIG_DFL);
+    struct private_daemon daemon = {.config = settings->command[0]};
+    if (!private_daemon_start(&daemon))
+        return EXIT_FAILURE;
+    puts(daemon.socket);
+    fflush(stdout);
+    uint64_t hold_until = 0;
+    for (struct pollfd caller = {.fd = STDIN_FILENO}; daemon.pid;) {
+        if (poll(&caller, 1, KEEPER_POLL_MILLISECONDS) > 0)
+            caller.fd = -1;
+        if (private_daemon_revive(&daemon))
+            hold_until = sbn_now() + RANKS_RETURN_WITHIN;
+        if (caller.fd < 0 && sbn_now() >= hold_until)
+            private_daemon_let_go(&daemon);
+    }
+    return EXIT_SUCCESS;
 }

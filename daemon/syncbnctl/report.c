@@ -1,7 +1,26 @@
 #include "daemon/syncbnctl/report.h"
 
+#include "daemon/syncbnctl/private_daemon.h"
 #include "proto/clock.h"
 #include "proto/endpoint.h"
+
+sbn_status report_choose_daemon(struct settings *settings, struct sbn_error *error)
+{
+    enum { MOST_LISTED = 8 };
+    static struct sockaddr_un found[MOST_LISTED];
+    if (strcmp(sbn_socket_path(settings->socket), SBN_DEFAULT_SOCKET) != 0 || settings->socket)
+        return SBN_OK;
+    int count = private_daemons_find(found, MOST_LISTED);
+    if (count == 1)
+        settings->socket = found[0].sun_path;
+    if (count <= 1)
+        return SBN_OK;
+    sbn_error_set(error, SBN_ERR_ARGUMENT, "this user has several private daemons; choose with");
+    for (int i = 0; i < count; i++)
+        sbn_error_append(error, " --socket %s,", found[i].sun_path);
+    sbn_error_append(error, " or --socket " SBN_DEFAULT_SOCKET " for the service");
+    return SBN_ERR_ARGUMENT;
+}
 
 json_t *report_fetch(const struct settings *settings, struct sbn_error *error)
 {

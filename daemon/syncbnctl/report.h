@@ -8,6 +8,9 @@
 
 enum { JSON_DIGITS = JSON_REAL_PRECISION(9) };
 
+/* If no socket is named and this user has a private daemon, that is the one of interest. */
+sbn_status report_choose_daemon(struct settings *settings, struct sbn_error *error);
+
 /* Returns NULL on failure. */
 json_t *report_fetch(const struct settings *settings, struct sbn_error *error);
 

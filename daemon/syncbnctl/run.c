@@ -170,6 +170,6 @@ int command_run(const struct settings *settings)
         return EXIT_FAILURE;
     setenv("SYNCBN_SOCKET", daemon.socket, 1);
     int status = run_ranks(settings, &daemon);
-    private_daemon_stop(&daemon);
+    private_daemon_kill(&daemon);
     return status;
 }

@@ -63,7 +63,8 @@ static void print_report(const json_t *report)
 int command_status(const struct settings *settings)
 {
     struct sbn_error error;
-    json_t *report = report_fetch(settings, &error);
+    struct settings chosen = *settings;
+    json_t *report = report_choose_daemon(&chosen, &error) ? NULL : report_fetch(&chosen, &error);
     if (!report) {
         log_error("%s", error.text);
         return EXIT_DOWN;

@@ -100,7 +100,9 @@ static int show_frames(const struct settings *settings, bool on_screen, bool rea
     int status = EXIT_SUCCESS;
     for (int frame = 1; !must_stop; frame++) {
         struct sbn_error error;
-        json_t *report = report_fetch(settings, &error);
+        struct settings chosen = *settings;
+        json_t *report =
+            report_choose_daemon(&chosen, &error) ? NULL : report_fetch(&chosen, &error);
         status = report ? EXIT_SUCCESS : EXIT_DOWN;
         report = report ? report : json_pack("{ss}", "error", error.text);
         if (on_screen)

@@ -5,6 +5,7 @@
 #include "daemon/syncbnd/quota.h"
 #include "daemon/syncbnd/report.h"
 #include "proto/clock.h"
+#include "proto/endpoint.h"
 #include "proto/segment_file.h"
 
 #include <poll.h>
@@ -243,6 +244,8 @@ void connection_open(struct server *server, int socket)
     uv_poll_start(&connection->socket_watch, UV_READABLE, on_readable);
     uv_timer_start(&connection->deadline, on_deadline, FIRST_MESSAGE_SECONDS * UINT64_C(1000), 0);
     struct sbn_error refusal;
-    if (quota_check_connection(connection, &refusal))
+    sbn_error_set(&refusal, SBN_ERR_DAEMON, "the daemon is private to uid %u", geteuid());
+    if (!sbn_socket_admits(server->socket_path, socket) ||
+        quota_check_connection(connection, &refusal))
         connection_refuse(connection, &refusal);
 }

@@ -80,7 +80,9 @@ static sbn_status bind_socket(struct listener *listener, const struct sockaddr_u
         return sbn_fail(error, SBN_ERR_SYSTEM, "cannot open a socket: %m");
     /* Open to all: the directory decides who gets here, and an id who joins a group. */
     mode_t before = umask(0111);
-    bool bound = bind(listener->socket, (const struct sockaddr *)address, sizeof *address) == 0;
+    struct sockaddr_un encoded = *address;
+    bool bound =
+        bind(listener->socket, (struct sockaddr *)&encoded, sbn_socket_encode(&encoded)) == 0;
     umask(before);
     if (bound && listen(listener->socket, SOMAXCONN) == 0)
         return SBN_OK;
@@ -123,6 +125,9 @@ static sbn_status make_socket(struct listener *listener, struct sbn_error *error
     struct sockaddr_un address;
     if (sbn_socket_address(listener->server->socket_path, &address, error))
         return error->status;
+    if (address.sun_path[0] == '@')
+        return bind_socket(listener, &address, error);
+    listener->owns_files = true;
     make_directory(address);
     if (take_lock(listener, error))
         return error->status;
@@ -144,9 +149,8 @@ static void release_socket(const struct listener *listener, bool expects_success
 sbn_status listener_open(struct listener *listener, struct server *server, int given,
                          struct sbn_error *error)
 {
-    *listener = (struct listener){
-        .server = server, .owns_files = given < 0, .socket = given, .watch.data = listener};
-    if (listener->owns_files && make_socket(listener, error))
+    *listener = (struct listener){.server = server, .socket = given, .watch.data = listener};
+    if (given < 0 && make_socket(listener, error))
         return error->status;
     int result = uv_poll_init(server->loop, &listener->watch, listener->socket);
     if (result != 0) {

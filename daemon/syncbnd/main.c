@@ -9,8 +9,8 @@
 #include "proto/endpoint.h"
 
 #include <getopt.h>
-
-#include <libgen.h>
+#include <inttypes.h>
+#include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -18,7 +18,6 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#define PRIVATE_PREFIX "syncbn-"
 enum { EXIT_USAGE = 64 };
 
 static const char usage[] =
@@ -27,8 +26,8 @@ static const char usage[] =
     "\n"
     "  --config FILE   read the settings for a cluster, for HTTP, and the limits for each user\n"
     "  --socket PATH   where to listen (default: SYNCBN_SOCKET, or " SBN_DEFAULT_SOCKET ")\n"
-    "  --private       serve one job: print the socket's path, and stop when the pipe on standard\n"
-    "                  input closes. The socket is in a new directory unless --socket names it\n"
+    "  --private       serve one job: print the socket's name, and stop once the pipe on standard\n"
+    "                  input has closed and the ranks have gone\n"
     "  --check-config  check the file and the key, print the settings in effect, and exit\n"
     "  --version\n"
     "  --help\n";
@@ -44,9 +43,9 @@ struct daemon {
     bool only_checks;
 
     bool is_private;
-
-    char private_socket[PATH_MAX];
+    char private_socket[64];
     uv_poll_t lifeline;
+    uv_timer_t lingering;
 };
 
 /* Returns an exit status, or -1 to go on. */
@@ -89,42 +88,18 @@ static int parse_arguments(struct daemon *daemon, int argc, char **argv)
     return EXIT_USAGE;
 }
 
-static sbn_status choose_private_socket(struct daemon *daemon, struct sbn_error *error)
-{
-    /* Job schedulers set TMPDIR to paths that leave no room in a socket's address. */
-    enum { LONGEST_PARENT = 72 };
-    const char *parent = getenv("TMPDIR");
-    if (!parent || parent[0] != '/' || strlen(parent) > LONGEST_PARENT || strchr(parent, '\n'))
-        parent = "/tmp";
-    char directory[LONGEST_PARENT + 32];
-    snprintf(directory, sizeof directory, "%s/" PRIVATE_PREFIX "XXXXXX", parent);
-    if (!mkdtemp(directory))
-        return sbn_fail(error, SBN_ERR_SYSTEM, "cannot make a directory in %s: %m", parent);
-    snprintf(daemon->private_socket, sizeof daemon->private_socket, "%s/syncbnd.sock", directory);
-    daemon->server.socket_path = daemon->private_socket;
-    return SBN_OK;
-}
-
-/* It may be the one that a predecessor made. */
-static void remove_private_directory(const char *socket)
-{
-    char directory[PATH_MAX];
-    snprintf(directory, sizeof directory, "%s", socket);
-    const char *name = strrchr(dirname(directory), '/');
-    if (name && strncmp(name + 1, PRIVATE_PREFIX, strlen(PRIVATE_PREFIX)) == 0)
-        rmdir(directory);
-}
-
 static void stop(struct daemon *daemon)
 {
     supervisor_tell_stopping(&daemon->supervisor);
     http_close(&daemon->http);
-    listener_close(&daemon->listener, !daemon->is_private && groups_have_ranks(&daemon->server));
-    uv_close((uv_handle_t *)&daemon->interrupt, NULL);
-    uv_close((uv_handle_t *)&daemon->terminate, NULL);
-    if (daemon->is_private)
+    listener_close(&daemon->listener, groups_have_ranks(&daemon->server));
+    if (daemon->is_private) {
         uv_close((uv_handle_t *)&daemon->lifeline, NULL);
-
+        uv_close((uv_handle_t *)&daemon->lingering, NULL);
+    } else {
+        uv_close((uv_handle_t *)&daemon->interrupt, NULL);
+        uv_close((uv_handle_t *)&daemon->terminate, NULL);
+    }
     server_stop(&daemon->server);
 }
 
@@ -134,11 +109,45 @@ static void on_signal(uv_signal_t *handle, int number)
     stop(handle->data);
 }
 
+static void stop_if_idle(uv_timer_t *timer)
+{
+    struct daemon *daemon = timer->data;
+    if (!daemon->server.groups && !coordinator_is_needed(&daemon->server.coordinator, sbn_now()))
+        stop(daemon);
+}
+
+/* The rank that started it may be the first to go, and the others must be told that. */
 static void on_lifeline(uv_poll_t *watch, int status, int events)
 {
+    enum { LOOK_EVERY_MILLISECONDS = 100 };
+    struct daemon *daemon = watch->data;
     char ignored[64];
-    if (status < 0 || read(STDIN_FILENO, ignored, sizeof ignored) == 0)
-        stop(watch->data);
+    if (status >= 0 && read(STDIN_FILENO, ignored, sizeof ignored) != 0)
+        return;
+    uv_poll_stop(watch);
+    uv_timer_start(&daemon->lingering, stop_if_idle, 0, LOOK_EVERY_MILLISECONDS);
+}
+
+/* A signal just kills it, so that whoever started it can tell that from its own end. */
+static sbn_status start_private(struct daemon *daemon, struct sbn_error *error)
+{
+    struct server *server = &daemon->server;
+    if (uv_poll_init(server->loop, &daemon->lifeline, STDIN_FILENO) != 0)
+        return sbn_fail(error, SBN_ERR_ARGUMENT, "--private needs a pipe on standard input");
+    uv_timer_init(server->loop, &daemon->lingering);
+    daemon->lifeline.data = daemon->lingering.data = daemon;
+    uv_poll_start(&daemon->lifeline, UV_READABLE, on_lifeline);
+    uint64_t bits;
+    randombytes_buf(&bits, sizeof bits);
+    snprintf(daemon->private_socket, sizeof daemon->private_socket,
+             SBN_PRIVATE_SOCKET_PREFIX "%016" PRIx64, geteuid(), bits);
+    if (!server->socket_path)
+        server->socket_path = daemon->private_socket;
+    if (listener_open(&daemon->listener, server, -1, error))
+        return error->status;
+    puts(server->socket_path);
+    fflush(stdout);
+    return SBN_OK;
 }
 
 static void watch_signal(struct daemon *daemon, uv_signal_t *handle, int number)
@@ -160,23 +169,13 @@ static sbn_status start(struct daemon *daemon, struct sbn_error *error)
     if (supervisor_find_socket(&daemon->supervisor, error) || workers_prepare(server, error) ||
         server_start(server, error) || http_open(&daemon->http, server, error))
         return error->status;
+    if (daemon->is_private)
+        return start_private(daemon, error);
     if (daemon->supervisor.socket >= 0)
         server->socket_path = daemon->supervisor.address.sun_path;
     watch_signal(daemon, &daemon->interrupt, SIGINT);
     watch_signal(daemon, &daemon->terminate, SIGTERM);
-    if (!daemon->is_private)
-        return listener_open(&daemon->listener, server, daemon->supervisor.socket, error);
-
-    if (uv_poll_init(server->loop, &daemon->lifeline, STDIN_FILENO) != 0)
-        return sbn_fail(error, SBN_ERR_ARGUMENT, "--private needs a pipe on standard input");
-    daemon->lifeline.data = daemon;
-    uv_poll_start(&daemon->lifeline, UV_READABLE, on_lifeline);
-    if ((!server->socket_path && choose_private_socket(daemon, error)) ||
-        listener_open(&daemon->listener, server, -1, error))
-        return error->status;
-    puts(server->socket_path);
-    fflush(stdout);
-    return SBN_OK;
+    return listener_open(&daemon->listener, server, daemon->supervisor.socket, error);
 }
 
 static void prepare_process(void)
@@ -234,7 +233,5 @@ int main(int argc, char **argv)
     } else {
         log_error("%s", error.text);
     }
-    if (daemon.is_private && daemon.server.socket_path)
-        remove_private_directory(daemon.server.socket_path);
     return status;
 }

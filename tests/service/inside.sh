@@ -4,11 +4,10 @@
 set -u
 # shellcheck source=tests/tap.sh
 . /test/tap.sh
-home=/home/trainer
 STEPS=12000
 
 as_user() {
-    setpriv --reuid=trainer --regid=trainer --clear-groups env --chdir=$home "$@"
+    setpriv --reuid=trainer --regid=trainer --clear-groups env --chdir=/home/trainer "$@"
 }
 
 eventually() {
@@ -113,14 +112,14 @@ the_transport_works_under_the_hardening() {
 a_user_builds_the_example_through_pkg_config() {
     # shellcheck disable=SC2016 # the user's shell expands it
     as_user sh -c 'cc -O3 /usr/share/syncbn/examples/*.c $(pkg-config --cflags --libs syncbn-client zlib) -lm -o train'
-    as_user syncbnctl run -n 4 -- ./train /test/data $STEPS >$home/undisturbed
+    as_user syncbnctl run -n 4 -- ./train /test/data "$STEPS" >/home/trainer/undisturbed
     logged info 'formed with 4 ranks'
 }
 
 training_outlasts_a_restart() {
     (
-        as_user syncbnctl run -n 4 -- ./train /test/data $STEPS >$home/disturbed 2>&1
-        echo $? >$home/status
+        as_user syncbnctl run -n 4 -- ./train /test/data "$STEPS" >/home/trainer/disturbed 2>&1
+        echo $? >/home/trainer/status
     ) >/dev/null 2>&1 &
     goes_on_without 0
     local before
@@ -150,10 +149,10 @@ training_outlasts_an_upgrade() {
 }
 
 the_losses_are_those_of_an_undisturbed_run() {
-    while [ ! -s $home/status ]; do sleep 0.1; done
-    test "$(cat $home/status)" = 0
-    diff <(grep -o ' loss .*' $home/undisturbed) <(grep -o ' loss .*' $home/disturbed)
-    test "$(grep -c ' loss ' $home/disturbed)" = $((3 * STEPS / 1000))
+    while [ ! -s /home/trainer/status ]; do sleep 0.1; done
+    test "$(cat /home/trainer/status)" = 0
+    diff <(grep -o ' loss .*' /home/trainer/undisturbed) <(grep -o ' loss .*' /home/trainer/disturbed)
+    test "$(grep -c ' loss ' /home/trainer/disturbed)" = $((3 * STEPS / 1000))
 }
 
 a_failed_job_is_a_warning_in_the_journal() {

@@ -263,7 +263,7 @@ static void run_forward(const struct run *run, const syncbn_layer *layer, double
         trial->residual ? make_tensor(run, RESIDUAL, true) : (struct tensor){0};
     struct tensor *output = trial->in_place ? &x : &y;
     syncbn_forward_args args = {tensor_input(&x), tensor_input(&residual), tensor_output(output),
-                                saved};
+                                saved, false};
     EXPECT_OK(syncbn_forward(trial->without_group ? NULL : run->group, layer, &run->batch, &args));
     results->y = check_tensor(run, "y", output, oracle_y);
     free_tensors((struct tensor *[]){&x, &y, &residual, NULL});

@@ -324,6 +324,50 @@ JOB_TEST(exchanges_and_layers_allocate_nothing, 2)
     EXPECT(allocations == before);
 }
 
+static bool on_the_third_look(void *looks)
+{
+    return ++*(int *)looks == 3;
+}
+
+static void be_interrupted(struct rank *self)
+{
+    int looks = 0;
+    char lonely[SYNCBN_ID_MAX];
+    syncbn_options options = {.interrupted = on_the_third_look, .context = &looks};
+    EXPECT_OK(syncbn_new_id_at(lonely, NULL));
+    EXPECT_ERROR(syncbn_join(&self->group, lonely, 0, 2, &options), SYNCBN_ERR_ABORTED,
+                 "interrupted");
+    EXPECT_OK(syncbn_join(&self->group, self->job->id, self->rank, 2, &options));
+    EXPECT_OK(syncbn_peek(self->group));
+    job_reach(self->job, 0);
+    if (self->rank == 0) {
+        job_await(self->job, 0, 2);
+        looks = 0;
+        EXPECT_ERROR(simple_reduce(self->group, "bn"), SYNCBN_ERR_ABORTED, "interrupted");
+        EXPECT_ERROR(syncbn_peek(self->group), SYNCBN_ERR_ABORTED, "interrupted");
+        job_reach(self->job, 1);
+    }
+    job_await(self->job, 1, 1);
+}
+
+static void a_callback_interrupts_a_join_or_an_exchange(void **state)
+{
+    struct job *job = job_create(2, NULL);
+    for (int rank = 0; rank < 2; rank++)
+        job_start_unjoined(job, rank, be_interrupted);
+    assert_true(job_finish(job));
+}
+
+JOB_TEST(a_callers_own_rejection_counts_like_the_librarys, 2)
+{
+    EXPECT_ERROR(self->rank ? syncbn_reject(self->group, "no") : simple_reduce(self->group, NULL),
+                 SYNCBN_ERR_ARGUMENT, self->rank ? "no" : "NULL");
+    EXPECT_OK(simple_reduce(self->group, "bn"));
+    if (self->rank)
+        EXPECT_ERROR(syncbn_reject(self->group, "a 3D input"), SYNCBN_ERR_ARGUMENT, "a 3D input");
+    EXPECT_ERROR(simple_reduce(self->group, "bn"), SYNCBN_ERR_PEER, "rank 1", "a 3D input");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -340,6 +384,8 @@ int main(void)
         DAEMON_TEST(groups_run_side_by_side),
         DAEMON_TEST(threads_of_one_process_may_be_ranks),
         DAEMON_TEST(sitting_out_agrees_with_anything_and_ends_for_all_together),
+        DAEMON_TEST(a_callback_interrupts_a_join_or_an_exchange),
+        DAEMON_TEST(a_callers_own_rejection_counts_like_the_librarys),
         DAEMON_TEST(each_run_of_an_id_has_a_roster_of_its_own),
         DAEMON_TEST(exchanges_and_layers_allocate_nothing),
     };

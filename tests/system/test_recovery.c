@@ -278,12 +278,10 @@ static int be_a_rank_that_kills_its_daemon(void)
 static void a_private_daemon_is_started_again_by_its_job(void **state)
 {
     daemon_stop(SIGTERM);
-    setenv("TMPDIR", test_daemon.directory, 1);
     const struct outcome *outcome =
         SYNCBNCTL("run", "-n", "2", built("tests/system-recovery"), "rank");
     assert_contains(outcome->output, "has died; starting another");
     assert_int_equal(outcome->status, 0);
-    assert_string_equal(RUN("ls", "-A", test_daemon.directory)->output, "");
 }
 
 int main(int argc, char **argv)

@@ -1,4 +1,5 @@
 /* syncbnctl, as a user runs it. With the argument "rank", this program is the job. */
+#include "proto/endpoint.h"
 #include "tests/support/daemon.h"
 #include "tests/support/job.h"
 #include "tests/support/process.h"
@@ -32,51 +33,85 @@ static void run_uses_the_daemon_that_is_running(void **state)
     assert_contains(daemon_log(), "formed with 3 ranks");
 }
 
-/* Leaves the test's directory empty, as the place for a private daemon's files. */
-static void go_without_a_daemon(void)
+/* Of the private daemon that a job's output names. */
+static bool is_gone(const char *output)
 {
-    daemon_stop(SIGTERM);
-    setenv("TMPDIR", test_daemon.directory, 1);
-}
-
-static bool nothing_is_left(void)
-{
-    return RUN("ls", "-A", test_daemon.directory)->output[0] == '\0';
+    const char *name = strstr(output, "@syncbn-");
+    EXPECT(name);
+    return RUN("grep", "-qF", TEXT("%.*s", (int)strcspn(name, "\n"), name), "/proc/net/unix")
+               ->status == 1;
 }
 
 static void run_starts_a_private_daemon_and_leaves_nothing(void **state)
 {
-    go_without_a_daemon();
+    daemon_stop(SIGTERM);
     const struct outcome *outcome = SYNCBNCTL("run", "-n", "2", THIS_PROGRAM, "rank");
     assert_int_equal(outcome->status, 0);
-    assert_contains(outcome->output,
-                    TEXT("rank 1 of 2, local 1 of 2, at %s/syncbn-", test_daemon.directory));
-    assert_true(nothing_is_left());
-    outcome =
-        SYNCBNCTL("run", "-n", "1", "--", "sh", "-c", "stat -c mode=%a \"${SYNCBN_SOCKET%/*}\"");
-    assert_contains(outcome->output, "mode=700");
+    assert_contains(outcome->output, TEXT("rank 1 of 2, local 1 of 2, at @syncbn-%u-", geteuid()));
+    assert_true(is_gone(outcome->output));
+}
+
+static void join_as_a_stranger(struct rank *self)
+{
+    become_user(12345);
+    EXPECT_ERROR(rank_join(self), SYNCBN_ERR_DAEMON, "private to uid 0");
+}
+
+static void listen_as_a_stranger(struct rank *self)
+{
+    become_user(12345);
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    format_text(address.sun_path, sizeof address.sun_path, "%s", self->job->sockets[0]);
+    int squatter = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+    EXPECT(bind(squatter, (struct sockaddr *)&address, sbn_socket_encode(&address)) == 0 &&
+           listen(squatter, 1) == 0);
+    job_reach(self->job, 0);
+    job_await(self->job, 1, 1);
+}
+
+static void a_socket_with_no_file_is_for_one_user_at_both_ends(void **state)
+{
+    if (geteuid() != 0)
+        skip();
+    daemon_stop(SIGTERM);
+    format_text(test_daemon.socket, sizeof test_daemon.socket, "@syncbn-test-%d", getpid());
+    struct job *job = job_create(1, NULL);
+    job->sockets[0] = test_daemon.socket;
+    job_start_unjoined(job, 0, listen_as_a_stranger);
+    job_await(job, 0, 1);
+    assert_contains(SYNCBNCTL("health", "--socket", test_daemon.socket)->output,
+                    "belongs to another user");
+    job_reach(job, 1);
+    assert_true(job_finish(job));
+
+    daemon_restart();
+    job = job_create(1, NULL);
+    job->sockets[0] = test_daemon.socket;
+    job_start_unjoined(job, 0, join_as_a_stranger);
+    assert_true(job_finish(job));
 }
 
 static void a_killed_launcher_takes_its_ranks_and_daemon_along(void **state)
 {
-    go_without_a_daemon();
+    daemon_stop(SIGTERM);
     int output[2];
     assert_int_equal(pipe2(output, O_CLOEXEC), 0);
-    pid_t launcher =
-        start_program(output[1], (const char *[]){built("bin/syncbnctl"), "run", "-n", "2", "sh",
-                                                  "-c", "echo up; exec sleep 600", NULL});
+    pid_t launcher = start_program(
+        output[1], (const char *[]){built("bin/syncbnctl"), "run", "-n", "2", "sh", "-c",
+                                    "echo $SYNCBN_SOCKET; exec sleep 600", NULL});
     close(output[1]);
     char text[512] = "";
-    while (!strstr(text, "up\n"))
+    while (!strstr(text, "@syncbn-"))
         assert_true(read(output[0], memset(text, 0, sizeof text), sizeof text - 1) > 0);
-    assert_false(nothing_is_left());
+    const char *said = TEXT("%s", text);
+    assert_false(is_gone(said));
     kill(launcher, SIGKILL);
     wait_for_child(launcher);
     /* The pipe ends when the last process that holds it does. */
     fcntl(output[0], F_SETFL, O_NONBLOCK);
     EVENTUALLY(read(output[0], text, sizeof text) == 0);
     close(output[0]);
-    assert_true(nothing_is_left());
+    EVENTUALLY(is_gone(said));
 }
 
 static void run_reports_the_first_failure_and_ends_the_rest(void **state)
@@ -161,6 +196,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         DAEMON_TEST(run_uses_the_daemon_that_is_running),
         DAEMON_TEST(run_starts_a_private_daemon_and_leaves_nothing),
+        DAEMON_TEST(a_socket_with_no_file_is_for_one_user_at_both_ends),
         DAEMON_TEST(a_killed_launcher_takes_its_ranks_and_daemon_along),
         DAEMON_TEST(run_reports_the_first_failure_and_ends_the_rest),
         DAEMON_TEST(run_passes_signals_on),

@@ -15,7 +15,7 @@ static void post(int rank, uint64_t sequence)
     struct sbn_slot *slot = sbn_request_slot(&segments[rank], sequence);
     slot->header = (struct sbn_header){.operation = SBN_OP_MOMENTS,
                                        .channels = CHANNELS,
-                                       .arrays = 2 + rank % 2,
+                                       .arrays = rank % 2 ? 3 : 2,
                                        .count = rank == 2 ? 0 : 7 + 1000 * rank,
                                        .eps = 1e-5};
     for (int c = 0; c < CHANNELS; c++) {

@@ -61,7 +61,12 @@ typedef struct syncbn_group syncbn_group;
 typedef struct {
     const char *socket; /* NULL: SYNCBN_SOCKET, or else /run/syncbn/syncbnd.sock */
     double timeout; /* seconds for the join and each exchange; 0: SYNCBN_TIMEOUT, or else 1,800 */
-    uint64_t reserved[8];
+
+    /* If set, a thread that waits in the join or an exchange calls it ten times a second. Returning
+     * true ends the wait, and the group, with SYNCBN_ERR_ABORTED. */
+    bool (*interrupted)(void *context);
+    void *context;
+    uint64_t reserved[6];
 } syncbn_options;
 
 /* Makes a group's id, for one process to hand to the others. Whoever knows it may join. If this
@@ -99,6 +104,13 @@ syncbn_status syncbn_split_by_node(syncbn_group *parent, syncbn_group **subgroup
 
 /* Waits for the CUDA work that the group has enqueued, and returns the group's failure, if any. */
 syncbn_status syncbn_check(syncbn_group *group);
+
+/* The group's failure so far, without waiting. Any thread. */
+syncbn_status syncbn_peek(syncbn_group *group);
+
+/* Stands in for a collective call that the caller has found to be bad, and has the same effect. It
+ * returns SYNCBN_ERR_ARGUMENT, with `reason` as the sentence. */
+syncbn_status syncbn_reject(syncbn_group *group, const char *reason);
 
 /* Fails the group: this rank's wait ends, and the others are told `reason`. Any thread, at any time
  * before syncbn_leave, but not a signal handler. */
@@ -213,7 +225,8 @@ typedef struct {
     syncbn_input x;
     syncbn_input residual; /* optional; added after normalizing */
     syncbn_output y;
-    double *saved; /* in training, 2 C values for backward: the means, then the invstds */
+    double *saved;       /* in training, 2 C values for backward: the means, then the invstds */
+    bool wants_backward; /* see syncbn_backward_is_wanted */
 } syncbn_forward_args;
 
 typedef struct {
@@ -240,6 +253,16 @@ syncbn_status syncbn_forward(syncbn_group *group, const syncbn_layer *layer,
                              const syncbn_batch *batch, const syncbn_forward_args *args);
 syncbn_status syncbn_backward(syncbn_group *group, const syncbn_layer *layer,
                               const syncbn_batch *batch, const syncbn_backward_args *args);
+
+/* Whether any rank set `wants_backward` in the forward call that this one has just made. If none
+ * did, all may leave the backward call out. On CUDA it waits for that exchange. Not collective. */
+syncbn_status syncbn_backward_is_wanted(syncbn_group *group, bool *wanted);
+
+/* For uneven numbers of steps. Every rank calls it when it has run out of data, and counts as empty
+ * until the last has. Then `layers`, the same on all ranks and on `device`, get the running
+ * statistics of a rank that missed nothing. Each needs its `running_dtype` set. */
+syncbn_status syncbn_sit_out(syncbn_group *group, const syncbn_layer *layers, size_t count,
+                             syncbn_device device);
 
 /* Binds the group to the current CUDA device and sets it up there, as its first CUDA call would.
  * Call it before a capture that holds that first call. Not collective. */

@@ -1,0 +1,101 @@
+"""libsyncbn-client through ctypes, which serves every Python and releases the GIL in each call."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+
+NATIVE = Path(__file__).parent / "native"
+
+ID_SIZE = 256
+LAYER_NAME_SIZE = 256
+MAX_CHANNELS = 65536
+MAX_DIMS = 8
+CUMULATIVE = -1.0
+DTYPES = {torch.float32: 1, torch.float64: 2, torch.float16: 3, torch.bfloat16: 4}
+
+# In the order of syncbn_status.
+CODES = (
+    "OK ARGUMENT LIMIT STATE SYSTEM DAEMON VERSION REFUSED MISMATCH TOO_FEW TIMEOUT PEER ABORTED "
+    "PROTOCOL CUDA NETWORK"
+).split()
+
+
+class SyncBNError(RuntimeError):
+    """A failure to synchronize. `code` is its kind, such as "TIMEOUT" or "PEER"."""
+
+    __module__ = "syncbn_torch"
+
+    def __init__(self, message: str, code: str = "ARGUMENT") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class BadInput(SyncBNError, ValueError):
+    """What plain batch norm raises a ValueError for, too."""
+
+
+Interrupted = ctypes.CFUNCTYPE(c_bool)
+
+
+class Options(ctypes.Structure):
+    _fields_ = (
+        ("socket", c_char_p),
+        ("timeout", c_double),
+        ("interrupted", Interrupted),
+        ("context", c_void_p),
+        ("reserved", c_uint64 * 6),
+    )
+
+
+# The header's structs. Packing one takes a tenth of the time that filling a Structure does.
+LAYER = struct.Struct("@PN??ddiPPiPPP")
+SUMS = struct.Struct("@NQPP")
+TOTALS = struct.Struct("@QPP")
+FORWARD_ARGS = struct.Struct("@7P?0P")
+BACKWARD_ARGS = struct.Struct("@13P")
+
+
+def batch_struct(dims: int) -> struct.Struct:
+    return struct.Struct(f"@ii{dims}q{8 * (MAX_DIMS - dims)}xiiPi0P")
+
+
+def _load() -> Any:
+    loaded = ctypes.CDLL(str(NATIVE / "lib" / "libsyncbn-client.so.0"))
+    signatures: dict[str, tuple[Any, ...]] = {
+        "last_error": (c_char_p,),
+        "new_id_at": (c_int, c_char_p, c_char_p),
+        "join": (c_int, POINTER(c_void_p), c_char_p, c_int, c_int, POINTER(Options)),
+        "peek": (c_int, c_void_p),
+        "reject": (c_int, c_void_p, c_char_p),
+        "abort": (None, c_void_p, c_char_p),
+        "leave": (None, c_void_p),
+        "sum": (c_int, c_void_p, c_char_p, c_char_p, c_void_p),
+        "forward": (c_int, c_void_p, c_char_p, c_char_p, c_char_p),
+        "backward": (c_int, c_void_p, c_char_p, c_char_p, c_char_p),
+        "backward_is_wanted": (c_int, c_void_p, POINTER(c_bool)),
+        "sit_out": (c_int, c_void_p, c_char_p, c_size_t, c_int),
+    }
+    for name, (result, *arguments) in signatures.items():
+        function = getattr(loaded, f"syncbn_{name}")
+        function.restype, function.argtypes = result, arguments
+    return loaded
+
+
+library = _load()
+
+
+def last_error(status: int) -> SyncBNError:
+    code = CODES[status]
+    kind = BadInput if code in ("ARGUMENT", "TOO_FEW") else SyncBNError
+    return kind(library.syncbn_last_error().decode(errors="replace"), code)
+
+
+def check(status: int) -> None:
+    if status:
+        raise last_error(status)

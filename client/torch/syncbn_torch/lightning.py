@@ -1,0 +1,25 @@
+"""For Lightning: `Trainer(plugins=[SyncBatchNormPlugin()])`, in place of `sync_batchnorm=True`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lightning.pytorch.plugins import LayerSync
+from torch import nn
+
+from ._convert import convert_sync_batchnorm, revert_sync_batchnorm
+
+__all__ = ["SyncBatchNormPlugin"]
+
+
+class SyncBatchNormPlugin(LayerSync):
+    """Converts the model for `fit`, and reverts it afterwards. `process_group` may be "node"."""
+
+    def __init__(self, process_group: Any = None) -> None:
+        self.process_group = process_group
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        return convert_sync_batchnorm(model, self.process_group)
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        return revert_sync_batchnorm(model)

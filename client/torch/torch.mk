@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV := $(BUILD)/venv
+UV := $(BUILD)/uv/bin/uv
+WHEELS := $(BUILD)/wheel
+PYTHON_SOURCES := pyproject.toml $(wildcard client/torch/*.py client/torch/syncbn_torch/*.py)
+
+.PHONY: native wheel
+
+# For the wheel's build, which brings patchelf.
+native:
+	@$(MAKE) $(PARALLEL) $(PROGRAMS)
+	$(Q)packaging/native.sh $(BUILD) $(BUILD)/native
+
+# It installs PyTorch in a fraction of pip's time.
+$(UV):
+	@packaging/packages.sh install python
+	$(Q)$(PYTHON) -m venv $(BUILD)/uv && $(BUILD)/uv/bin/pip install --quiet uv
+
+$(WHEELS)/built: $(PYTHON_SOURCES) packaging/native.sh $(PROGRAMS) $(SHARED) | $(UV)
+	@echo "  PACK  $(WHEELS)"
+	$(Q)rm -rf $(WHEELS) && BUILD=$(BUILD) $(UV) build --quiet --wheel --python $(PYTHON) --out-dir $(WHEELS) && touch $@
+
+wheel: $(WHEELS)/built ## Build the PyTorch package in build/wheel
+
+# TORCH chooses another release, such as torch==2.4.0.
+$(VENV)/filled: tests/torch/requirements.txt | $(UV)
+	@echo "  VENV  $(VENV)"
+	$(Q)$(UV) venv --quiet --clear --python $(PYTHON) $(VENV)
+	$(Q)$(UV) pip install --quiet --python $(VENV) -r $< $(TORCH) && touch $@
+
+$(VENV)/installed: $(VENV)/filled $(WHEELS)/built
+	$(Q)$(UV) pip install --quiet --python $(VENV) --reinstall --no-deps $(WHEELS)/*.whl && touch $@

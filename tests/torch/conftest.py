@@ -1,0 +1,64 @@
+import contextlib
+import os
+import subprocess
+
+import pytest
+
+from nodes import two_nodes
+from ranks import PROGRAMS, syncbnctl, until
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
+for name in ("SYNCBN_SOCKET", "SYNCBN_TIMEOUT"):
+    os.environ.pop(name, None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tap", action="store_true", help="list the results for tests/run.sh")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    forms = {
+        "passed": "ok - {}",
+        "skipped": "ok # SKIP {}",
+        "failed": "not ok - {}",
+        "error": "not ok - {}",
+    }
+    for outcome, form in forms.items() if config.getoption("tap") else ():
+        for report in terminalreporter.stats.get(outcome, []):
+            reason = f" ({report.longrepr[2]})" if outcome == "skipped" else ""
+            terminalreporter.write_line(form.format(report.nodeid + reason))
+
+
+@pytest.fixture(autouse=True)
+def _keep_away_from_this_machines_service(monkeypatch, tmp_path):
+    monkeypatch.setattr("syncbn_torch._daemons.SERVICE_SOCKET", str(tmp_path / "service.sock"))
+
+
+@pytest.fixture
+def start_daemon(tmp_path):
+    with contextlib.ExitStack() as daemons:
+
+        def start(name="service", config="", prefix=()):
+            path = str(tmp_path / f"{name}.sock")
+            (tmp_path / f"{name}.conf").write_text(config)
+            command = [
+                PROGRAMS / "syncbnd",
+                "--socket",
+                path,
+                "--config",
+                tmp_path / f"{name}.conf",
+            ]
+            daemon = daemons.enter_context(subprocess.Popen([*prefix, *command]))
+            daemons.callback(daemon.kill)
+            until(lambda: syncbnctl("status", "--socket", path).returncode == 0)
+            return path
+
+        yield start
+
+
+@pytest.fixture
+def nodes():
+    with two_nodes() as made:
+        yield made

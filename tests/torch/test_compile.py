@@ -1,0 +1,177 @@
+"""torch.compile, torch.export and ONNX."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+import torch
+import torch._inductor.config
+from torch import nn
+
+import syncbn_torch
+from oracle import assert_near, batches, compare_step, randomized, small_network, twins
+from ranks import DEVICE, alone, on_ranks
+from syncbn_torch import SyncBatchNorm
+
+# PyTorch 2.4 runs the layers between its graphs.
+WHOLE = torch.__version__ >= "2.5"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _compile_quickly(tmp_path_factory):
+    """Vector code takes most of a minute to build. An old cache would hide a change of ours."""
+    torch._inductor.config.cpp.vec_isa_ok = False
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+
+
+@on_ranks(2)
+def test_the_operators_pass_opcheck(rank):
+    layer = randomized(SyncBatchNorm(3))
+    x, z = (torch.randn(2 + rank, 3, 4, requires_grad=True) for _ in range(2))
+    for weight, residual, running in (
+        (layer.weight, z, list(layer.buffers())),
+        (None, None, [None] * 3),
+    ):
+        arguments = (
+            x,
+            weight,
+            layer.bias,
+            residual,
+            None,
+            *running,
+            -1.0,
+            1e-5,
+            True,
+            True,
+            layer._link.key,
+        )
+        torch.library.opcheck(torch.ops.syncbn.batch_norm.default, arguments)
+        y, saved, *_ = (tensor.detach() for tensor in torch.ops.syncbn.batch_norm(*arguments))
+        tensors = (
+            torch.randn_like(y),
+            x.detach(),
+            y,
+            None if weight is None else weight.detach(),
+            saved,
+        )
+        wanted = [True, weight is not None, True, residual is not None]
+        torch.library.opcheck(
+            torch.ops.syncbn.batch_norm_backward.default,
+            (*tensors, torch.float32, wanted, layer._link.key),
+        )
+
+
+@on_ranks(3)
+def test_one_graph_with_dynamic_shapes_no_momentum_and_an_empty_rank(rank):
+    layers = [nn.BatchNorm2d(3, momentum=None), nn.Tanh(), nn.BatchNorm2d(3)]
+    model, plain = twins(randomized(nn.Sequential(*layers)).double())
+    compiled = torch.compile(model, fullgraph=WHOLE, dynamic=True)
+    for counts in ([4, 5, 0], [6, 2, 0], [3, 7, 0]):
+        compare_step(model, plain, batches(counts, 3, 8, 9), call=compiled)
+        torch._dynamo.config.error_on_recompile = WHOLE
+
+
+class Branches(nn.Module):
+    """A compiler would drop one call, merge two, and schedule the branches by their size."""
+
+    def __init__(self):
+        super().__init__()
+        self.unused, self.twice = (nn.BatchNorm1d(3, track_running_stats=False) for _ in range(2))
+        self.left, self.right = nn.BatchNorm1d(3), nn.BatchNorm1d(3, affine=False)
+
+    def forward(self, x):
+        self.unused(x.detach())
+        wide = self.left(x.repeat(1, 1, 8)).sin().mean(2, keepdim=True)
+        return self.twice(x) * self.twice(x) + wide + self.right(x)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@on_ranks(2)
+def test_a_compiled_rank_keeps_step_with_an_eager_one(rank, backend):
+    model, plain = twins(randomized(Branches()).double())
+    call = torch.compile(model, fullgraph=WHOLE, backend=backend) if rank else model
+    for _ in range(2):
+        compare_step(model, plain, batches([2, 3], 3, 4), call=call, needs_grad=rank == 0)
+
+
+@on_ranks(2)
+def test_under_distributed_data_parallel(rank):
+    # With such small buckets, the compiler cuts the graph between the layers.
+    torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 64
+    model, plain = twins(small_network())
+    inner = torch.compile(model, fullgraph=WHOLE, backend="aot_eager")
+    for parallel in (
+        nn.parallel.DistributedDataParallel(inner, broadcast_buffers=False),
+        torch.compile(
+            nn.parallel.DistributedDataParallel(twins(small_network())[0], bucket_cap_mb=1e-4),
+            backend="aot_eager",
+        ),
+    ):
+        for _ in range(2):
+            ours = dict(zip(plain.state_dict(), parallel.state_dict().values()))
+            plain.load_state_dict(ours)
+            plain.zero_grad(), parallel.zero_grad()
+            inputs = batches([2, 3], 3, 2, 2)
+            parallel(inputs[rank]).sin().sum().backward()
+            (plain(torch.cat(inputs)).sin().sum() / 2).backward()
+            for mine, theirs in zip(parallel.parameters(), plain.parameters()):
+                assert_near(mine.grad, theirs.grad, 1e-11)
+            for mine, theirs in zip(parallel.buffers(), plain.buffers()):
+                assert_near(mine, theirs, 1e-11)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@alone
+def test_one_process_compiles_whole_too(training):
+    model, plain = twins(small_network(momentum=None).train(training))
+    compiled = torch.compile(model, fullgraph=WHOLE, backend="aot_eager")
+    for _ in range(3):
+        x = torch.randn(4, 3, 2, 2).double()
+        assert_near(compiled(x), plain(x), 1e-12)
+        assert_near(model[4].running_var, plain[4].running_var, 1e-12)
+
+
+@pytest.mark.skipif(not find_spec("onnxscript"), reason="ONNX is not installed")
+@on_ranks(2)
+def test_export_and_onnx_give_plain_nodes_in_eval(rank, tmp_path):
+    import onnx
+
+    if rank:
+        return
+    os.environ["SYNCBN_SOCKET"] = "/nowhere"
+    layers = [nn.BatchNorm2d(3), nn.Tanh(), SyncBatchNorm(3)]
+    model = randomized(syncbn_torch.convert_sync_batchnorm(nn.Sequential(*layers))).eval()
+    x = torch.randn(2, 3, 4, 4)
+    program = torch.export.export(model, (x,))
+    calls = [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
+    assert sum(call.startswith("aten.") and "batch_norm" in call for call in calls) == 2
+    assert torch.equal(program.module()(x), model(x))
+    torch.onnx.export(model, (x,), str(tmp_path / "model.onnx"))
+    kinds = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
+    assert kinds == ["BatchNormalization", "Tanh", "BatchNormalization"]
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+@pytest.mark.parametrize("counts", [[2, 3], [0, 3]])
+@on_ranks(2)
+def test_a_cuda_graph_replays_both_passes(rank, counts):
+    model, plain = twins(randomized(nn.BatchNorm2d(3)).double())
+    x, grad = (torch.zeros(counts[rank], 3, 2, 2).double() for _ in range(2))
+    x.requires_grad_()
+
+    def both_passes():
+        y = model(x)
+        return y, torch.autograd.grad(y, x, grad)[0]
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        both_passes()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = both_passes()
+    for _ in range(3):
+        inputs, grads = (torch.cat(batches(counts, 3, 2, 2)).requires_grad_() for _ in range(2))
+        x.data.copy_(inputs.split(counts)[rank]), grad.copy_(grads.detach().split(counts)[rank])
+        graph.replay()
+        y = plain(inputs)
+        for ours, theirs in zip(results, (y, *torch.autograd.grad(y, inputs, grads))):
+            assert_near(ours, theirs.split(counts)[rank], 1e-11)

@@ -1,0 +1,283 @@
+"""Every wait ends, and says why. The timeout is nearly an hour, unless a test sets one."""
+
+import copy
+import io
+import json
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import syncbn_torch
+from ranks import (
+    DEVICE,
+    failure_of,
+    forking,
+    has_ended,
+    init,
+    on_ranks,
+    run,
+    settle,
+    syncbnctl,
+    until,
+)
+from syncbn_torch import SyncBatchNorm, SyncBNError, _watchdog, convert_sync_batchnorm
+
+
+def network():
+    layers = {"stem": nn.BatchNorm1d(4), "head": nn.Sequential(nn.BatchNorm1d(4))}
+    return convert_sync_batchnorm(nn.ModuleDict(layers))
+
+
+def step(layer):
+    return layer(torch.randn(3, 4))
+
+
+def status():
+    return json.loads(
+        syncbnctl("status", "--json", "--socket", syncbn_torch.daemon_socket()).stdout
+    )
+
+
+@on_ranks(2)
+def test_a_skipped_layer_is_named_by_its_path(rank):
+    model = network()
+    layer = model.head if rank else model.stem
+    failure_of(lambda: step(layer), "MISMATCH", 'rank 0 .* "stem"', 'rank 1 .* "head.0"')
+    assert [buffer.sum() for buffer in layer.buffers()] == [0, 4, 0]
+    failure_of(lambda: step(model.stem), "MISMATCH")
+
+
+@pytest.mark.parametrize("pair", ["models", "copies", "built"])
+@on_ranks(2)
+def test_layers_with_one_path_are_told_apart(rank, pair):
+    extra = [SyncBatchNorm(4), network()] if rank == 0 else None
+    first = SyncBatchNorm(4) if pair == "built" else network().stem
+    step(first)
+    second = {"models": network().stem, "copies": copy.deepcopy(first), "built": SyncBatchNorm(4)}[
+        pair
+    ]
+    step(second)
+    del extra
+    failure_of(lambda: step(second if rank else first), "MISMATCH", 'rank 1 asked .*#2"')
+
+
+@on_ranks(2)
+def test_a_subclass_does_not_count_a_batch_that_failed(rank):
+    class Own(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x)
+
+    layer = convert_sync_batchnorm(Own(4, eps=1 + rank))
+    failure_of(lambda: step(layer), "MISMATCH", "eps 2")
+    assert layer.num_batches_tracked == 0
+
+
+def test_a_killed_rank_is_named_though_it_started_the_daemon_and_its_child_lives():
+    done, sockets = forking.Event(), forking.SimpleQueue()
+
+    def main(rank):
+        model, pids = network(), [None] * 3
+        dist.all_gather_object(pids, os.getpid())
+        step(model.stem)
+        settle()
+        if rank == 0:
+            sockets.put(syncbn_torch.daemon_socket())
+            if os.fork() == 0:
+                done.wait(60)
+                os._exit(0)
+            os.kill(os.getpid(), signal.SIGKILL)
+        failure_of(lambda: step(model.head), "PEER", rf"rank 0 \(pid {pids[0]} on .*\) exited or")
+
+    run(3, main, statuses=[-signal.SIGKILL, 0, 0])
+    socket = sockets.get()
+    until(lambda: has_ended(socket))
+    done.set()
+
+
+@on_ranks(2)
+def test_a_rank_leaves_at_exit(rank):
+    model = network()
+    for _ in range(5):
+        step(model.stem)
+    if rank:
+        failure_of(lambda: step(model.stem), "PEER", "rank 0 .* left after 5 exchanges")
+
+
+@on_ranks(3)
+def test_ranks_may_end_at_different_times_and_in_any_way(rank):
+    step(network().stem)
+    settle()
+    time.sleep(0.2 * rank)
+    if rank == 1:
+        os._exit(0)
+
+
+@on_ranks(2, distributed=False)
+def test_an_absent_rank_is_shown_and_named_before_the_process_group_times_out(rank, tmp_path):
+    init(rank, 2, f"file://{tmp_path}/store", seconds=4)
+    model = network()
+    step(model.stem)
+    if rank:
+        waiting = until(lambda: status()["groups"][0]["waiting"])
+        assert (waiting["layer"], waiting["for"]) == ("head.0", [1])
+        until(lambda: status()["groups"][0]["failure"])
+    failure_of(lambda: step(model.head), "TIMEOUT", r"waited 3.8 s in .*head.0.* for rank 1 \(pid")
+
+
+@pytest.mark.parametrize("absent", [0, 2])
+@on_ranks(3)
+def test_a_rank_that_never_reaches_the_first_layer_is_named(rank, absent):
+    os.environ["SYNCBN_TIMEOUT"] = "1"
+    if rank != absent:
+        failure_of(
+            lambda: step(network().stem), "TIMEOUT", f'for rank {absent} to reach layer "stem"'
+        )
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_ranks_that_disagree_on_their_group_are_not_left_waiting(rank):
+    os.environ["SYNCBN_TIMEOUT"] = "0.5"
+    layer = SyncBatchNorm(4, process_group="node" if rank else None)
+    failure_of(lambda: step(layer), "TIMEOUT", f"for rank {1 - rank} to reach")
+
+
+@on_ranks(2)
+def test_a_named_socket_is_used_or_the_job_fails(rank):
+    if rank:
+        os.environ["SYNCBN_SOCKET"] = "/nowhere/syncbnd.sock"
+    failure_of(
+        lambda: step(network().stem), "DAEMON", "SYNCBN_SOCKET is set", "cannot reach a daemon"
+    )
+
+
+@pytest.mark.parametrize(
+    ("x", "complaint"),
+    [
+        (lambda: torch.ones(2, 18), "18 channels"),
+        (lambda: torch.ones(2, 36, 1, 1), "expected 2D or 3D"),
+        (lambda: torch.ones(2, 36, dtype=torch.int32), "floating"),
+    ],
+)
+@on_ranks(2)
+def test_a_bad_input_fails_the_others_at_once(rank, x, complaint):
+    model = convert_sync_batchnorm(nn.Sequential(nn.BatchNorm1d(36)))
+    failure_of(lambda: model(x()), "ARGUMENT", 'layer "0"', complaint)
+    model(torch.ones(2, 36))
+    if rank:
+        failure_of(lambda: model(x()), "ARGUMENT", complaint)
+    else:
+        failure_of(lambda: model(torch.ones(2, 36)), "PEER", "rank 1", complaint)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("steps_before", [0, 1])
+@on_ranks(2)
+def test_ctrl_c_ends_a_wait_and_other_threads_run_meanwhile(rank, steps_before):
+    model = network()
+    for _ in range(steps_before):
+        step(model.stem)
+    if rank == 0:
+        handled = []
+        signal.signal(signal.SIGUSR1, lambda *_: handled.append(1))
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def interrupt():
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGUSR1)
+            until(lambda: handled)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        threading.Thread(target=interrupt).start()
+        with pytest.raises(KeyboardInterrupt):
+            step(model.stem)
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_training_outlasts_a_private_daemon(rank):
+    layer = SyncBatchNorm(1, momentum=1)
+    for number in (signal.SIGKILL, signal.SIGTERM, None):
+        layer(torch.tensor([[2.0 * rank]]))
+        assert layer.running_mean == 1
+        if rank and number:
+            os.kill(status()["pid"], number)
+
+
+def break_a_watched_group(rank):
+    """Without a GPU, the group is only marked as using one."""
+    model = network()
+    step(model.stem)
+    _watchdog.watch(model.stem._link.connect(), torch.device(DEVICE))
+    dist.barrier()
+    if rank:
+        sys.exit(0)
+    model.stem._link.connect().abort("a test")
+    return model
+
+
+def test_a_late_failure_is_printed_and_keeps_the_model_from_being_saved(capfd):
+    def main(rank):
+        model = break_a_watched_group(rank)
+        for save in (model.state_dict, lambda: torch.save(model, io.BytesIO())):
+            with pytest.raises(SyncBNError, match=r"may hold NaN.*a test"):
+                save()
+        _watchdog.GRACE = 0.01
+        time.sleep(0.3)
+
+    run(2, main)
+    assert "syncbn: aborted: a test" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("stays", [0, 600])
+def test_a_process_that_never_notices_is_ended(capfd, stays):
+    def main(rank):
+        _watchdog.GRACE = 0.3
+        break_a_watched_group(rank)
+        time.sleep(stays)
+
+    run(2, main, statuses=[1, 0])
+    assert "ending the process" in capfd.readouterr().err
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+@on_ranks(2)
+def test_a_thousand_exchanges_replay_behind_a_long_kernel(rank):
+    """Rank 1 is on the host, so that rank 0's kernels poll."""
+    device = "cpu" if rank else DEVICE
+    layer, x = (
+        SyncBatchNorm(1, momentum=None, device=device),
+        torch.full((2, 1), 2.0 * rank, device=device),
+    )
+    with torch.no_grad():
+        layer(x), layer(x)
+        if rank:
+            for _ in range(1000):
+                layer(x)
+        else:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                y = layer(x)
+            torch.cuda._sleep(2 * 10**9)
+            for _ in range(500):
+                graph.replay(), layer(x)
+            assert y[0].item() == pytest.approx(-1, abs=1e-4)
+    assert (layer.running_mean, layer.num_batches_tracked) == (1, 1002)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the GPU has its own")
+@on_ranks(2)
+def test_a_thousand_exchanges_with_a_rank_that_is_a_second_late(rank):
+    layer = SyncBatchNorm(4)
+    step(layer)
+    time.sleep(rank)
+    for _ in range(1000):
+        step(layer)
+    assert layer.num_batches_tracked == 1001

@@ -1,0 +1,177 @@
+"""Which daemon a job gets, and what it leaves behind."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import syncbn_torch
+from ranks import failure_of, forking, has_ended, init, on_ranks, run, syncbnctl, until
+from syncbn_torch import SyncBatchNorm, _daemons
+
+STORE = "tcp://10.77.0.1:29500"
+
+
+def mean_of_ranks(rank, process_group=None):
+    layer = SyncBatchNorm(1, momentum=1, process_group=process_group)
+    layer(torch.full((2, 1), float(rank)))
+    return layer.running_mean.item()
+
+
+def own_daemon():
+    socket = syncbn_torch.daemon_socket()
+    return json.loads(syncbnctl("status", "--json", "--socket", socket).stdout)
+
+
+def test_the_service_is_used_where_it_runs(start_daemon):
+    service = start_daemon()
+
+    def main(rank):
+        assert mean_of_ranks(rank) == 0.5
+        assert syncbn_torch.daemon_socket() == service
+
+    run(2, main)
+
+
+def test_a_service_that_refuses_the_job_gives_way_to_a_private_daemon(start_daemon):
+    start_daemon(config="[limits]\nconnections_per_user = 2\n")
+
+    def main(rank):
+        assert mean_of_ranks(rank) == 1
+        assert syncbn_torch.daemon_socket().startswith("@")
+
+    run(3, main)
+
+
+def start_services(start_daemon, nodes, tmp_path, kinds):
+    for key in ("key", "other"):
+        syncbnctl("keygen", tmp_path / key)
+    for node, kind in enumerate(kinds):
+        cluster = f"[cluster]\nlisten = 10.77.0.{node + 1}:7461\nkey_file = {kind}\n"
+        if kind != "missing":
+            start_daemon(f"node-{node}", "" if kind == "alone" else cluster, nodes.prefix(node))
+
+    def enter(rank):
+        nodes.enter(rank % 2)
+        _daemons.SERVICE_SOCKET = str(tmp_path / f"node-{rank % 2}.sock")
+
+    return enter
+
+
+@pytest.mark.parametrize("second", ["key", "missing", "alone", "other"])
+def test_nodes_use_their_services_only_if_all_fit(start_daemon, nodes, tmp_path, second):
+    def main(rank):
+        assert mean_of_ranks(rank) == 1.5
+        assert syncbn_torch.daemon_socket().startswith("@") == (second != "key")
+
+    enter = start_services(start_daemon, nodes, tmp_path, ["key", second])
+    run(4, main, prepare=enter, store=STORE)
+
+
+@pytest.mark.parametrize(("second", "complaint"), [("alone", r"no \[cluster\]"), ("other", "key")])
+def test_named_sockets_that_do_not_fit_fail_all(start_daemon, nodes, tmp_path, second, complaint):
+    def main(rank):
+        os.environ["SYNCBN_SOCKET"] = _daemons.SERVICE_SOCKET
+        failure_of(lambda: mean_of_ranks(rank), "NETWORK", "node-1", complaint)
+        dist.barrier()
+
+    enter = start_services(start_daemon, nodes, tmp_path, ["key", second])
+    run(2, main, prepare=enter, store=STORE)
+
+
+@pytest.mark.parametrize(("interface", "network"), [("eth1", "10.88.0"), (None, "10.77.0")])
+def test_private_daemons_listen_only_where_the_job_does(nodes, interface, network):
+    def main(rank):
+        nodes.enter(rank)
+        os.environ["GLOO_SOCKET_IFNAME"] = interface or "eth0"
+        # As where a node's own name stands for loopback.
+        init(rank, 2, STORE if rank else "tcp://localhost:29500")
+        if not interface:
+            del os.environ["GLOO_SOCKET_IFNAME"]
+        assert mean_of_ranks(rank) == 0.5
+        daemon = own_daemon()
+        listening = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
+        ours = [line.split()[3] for line in listening if "syncbnd" in line]
+        assert ours == [daemon["cluster"]["listen"]]
+        assert ours[0].startswith(f"{network}.{rank + 1}:")
+        assert syncbnctl("status").stdout.count(f"pid {daemon['pid']},") == 1
+
+        dist.barrier()
+        os.kill(daemon["pid"], signal.SIGKILL)
+        assert mean_of_ranks(rank) == 0.5
+        assert own_daemon()["cluster"]["listen"] == ours[0]
+        dist.barrier()
+
+    run(2, main, distributed=False)
+
+
+def test_groups_by_node_open_no_port(nodes):
+    def main(rank):
+        assert mean_of_ranks(rank * rank, "node") == [2, 1, 2][rank]
+        assert own_daemon()["cluster"] is None
+
+    run(3, main, prepare=lambda rank: nodes.enter(rank % 2), store=STORE)
+
+
+@pytest.mark.parametrize("victims", ["nobody", "ranks", "everything"])
+def test_a_private_daemon_leaves_nothing(tmp_path, victims):
+    found = forking.SimpleQueue()
+    (tmp_path / "temporary").mkdir()
+
+    def main(rank):
+        os.environ["TMPDIR"] = str(tmp_path / "temporary")
+        os.chdir(tmp_path / "temporary")
+        mean_of_ranks(rank)
+        if rank == 0:
+            daemon = own_daemon()
+            keeper = int(Path(f"/proc/{daemon['pid']}/stat").read_text().split()[3])
+            pids = [keeper, daemon["pid"], daemon["groups"][0]["worker_pid"]]
+            found.put((daemon["socket"], pids))
+        dist.barrier()
+        for pid in pids[:2] if rank == 0 and victims == "everything" else []:
+            os.kill(pid, signal.SIGKILL)
+        if victims != "nobody":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def runs(pid):
+        try:
+            return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+        except OSError:
+            return False
+
+    run(2, main, statuses=[0 if victims == "nobody" else -signal.SIGKILL] * 2)
+    socket, pids = found.get()
+    until(lambda: has_ended(socket) and not any(map(runs, pids)))
+    assert not list((tmp_path / "temporary").iterdir())
+
+
+@on_ranks(2, distributed=False)
+def test_a_new_process_group_is_not_misled_by_the_notes_of_the_last(rank, tmp_path):
+    layer, sockets = SyncBatchNorm(1, momentum=None), set()
+    notes = dist.FileStore(str(tmp_path / "notes"), 2)
+    dist.distributed_c10d._get_default_store = lambda: notes
+    for attempt in range(3):
+        init(rank, 2, f"file://{tmp_path}/store-{attempt}")
+        if rank == attempt % 2:
+            until(lambda attempt=attempt: notes.check([f"about to start {attempt}"]))
+            time.sleep(0.1)
+        notes.set(f"about to start {attempt}", "")
+        layer(torch.tensor([[2.0 * rank]]))
+        sockets.add(syncbn_torch.daemon_socket())
+        dist.destroy_process_group()
+    assert (len(sockets), layer.running_mean) == (3, 1)
+
+
+@on_ranks(2)
+def test_data_loader_workers_disturb_nothing(rank):
+    mean_of_ranks(rank)
+    loader = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
+    for _ in loader:
+        assert mean_of_ranks(rank) == 0.5
+    assert mean_of_ranks(rank) == 0.5
