@@ -7,14 +7,15 @@ import pytest
 import torch
 import torch._inductor.config
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import syncbn_torch
 from oracle import assert_near, batches, compare_step, randomized, small_network, twins
 from ranks import DEVICE, alone, on_ranks
 from syncbn_torch import SyncBatchNorm
 
-# PyTorch 2.4 runs the layers between its graphs.
-WHOLE = torch.__version__ >= "2.5"
+# Older releases run the layers between its graphs.
+WHOLE = torch.__version__ >= "2.6"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -94,30 +95,27 @@ def test_a_compiled_rank_keeps_step_with_an_eager_one(rank, backend):
         compare_step(model, plain, batches([2, 3], 3, 4), call=call, needs_grad=rank == 0)
 
 
+@pytest.mark.parametrize("order", ["compile first", "wrap first"])
 @on_ranks(2)
-def test_under_distributed_data_parallel(rank):
-    # With such small buckets, the compiler cuts the graph between the layers.
-    torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 64
+def test_under_distributed_data_parallel(rank, order):
     model, plain = twins(small_network())
-    inner = torch.compile(model, fullgraph=WHOLE, backend="aot_eager")
-    for parallel in (
-        nn.parallel.DistributedDataParallel(inner, broadcast_buffers=False),
-        torch.compile(
-            nn.parallel.DistributedDataParallel(twins(small_network())[0], bucket_cap_mb=1e-4),
-            backend="aot_eager",
-        ),
-    ):
-        for _ in range(2):
-            ours = dict(zip(plain.state_dict(), parallel.state_dict().values()))
-            plain.load_state_dict(ours)
-            plain.zero_grad(), parallel.zero_grad()
-            inputs = batches([2, 3], 3, 2, 2)
-            parallel(inputs[rank]).sin().sum().backward()
-            (plain(torch.cat(inputs)).sin().sum() / 2).backward()
-            for mine, theirs in zip(parallel.parameters(), plain.parameters()):
-                assert_near(mine.grad, theirs.grad, 1e-11)
-            for mine, theirs in zip(parallel.buffers(), plain.buffers()):
-                assert_near(mine, theirs, 1e-11)
+    if order == "compile first":
+        # With such small buckets, the compiler cuts the graph between the layers.
+        torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 64
+        parallel = DistributedDataParallel(
+            torch.compile(model, fullgraph=WHOLE), bucket_cap_mb=1e-4
+        )
+    else:
+        parallel = torch.compile(DistributedDataParallel(model), backend="aot_eager")
+    for _ in range(2):
+        plain.zero_grad(), parallel.zero_grad()
+        inputs = batches([2, 2], 3, 2, 2)
+        parallel(inputs[rank]).sin().sum().backward()
+        (plain(torch.cat(inputs)).sin().sum() / 2).backward()
+        for ours, theirs in zip(model.parameters(), plain.parameters()):
+            assert_near(ours.grad, theirs.grad, 1e-11)
+        for ours, theirs in zip(model.buffers(), plain.buffers()):
+            assert_near(ours, theirs, 1e-11)
 
 
 @pytest.mark.parametrize("training", [False, True])

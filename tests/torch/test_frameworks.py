@@ -60,7 +60,7 @@ def test_lightning_converts_through_the_plugin_and_reverts(rank, tmp_path):
 
     os.environ.update(RANK=f"{rank}", LOCAL_RANK=f"{rank}", WORLD_SIZE="2", GROUP_RANK="0")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
-    torch.set_default_device(None)
+    torch.set_default_device("cpu")
     plain = small_network()
     lesson = Lesson(copy.deepcopy(plain))
     data = [batches([2, 3], 3, 2, 2) for _ in range(3)]

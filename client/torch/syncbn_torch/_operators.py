@@ -15,8 +15,8 @@ from torch._higher_order_ops import effects
 from . import _kernels, _second_order
 from ._session import Link
 
-# Older compilers know no effects in a backward pass.
-KEEPS_ORDER = torch.__version__ >= "2.5"
+# Older compilers know no effects in a backward pass, or mix up their arguments.
+KEEPS_ORDER = torch.__version__ >= "2.6"
 
 _library = torch.library.Library("syncbn", "DEF")
 _library.define(
