@@ -84,15 +84,19 @@ $(BARE)/bin/syncbnd: $(DAEMON) $(BARE)/libexec/syncbn/syncbnd-worker
 
 BENCH := $(BUILD)/tests/bench
 BENCH_COMMON := tests/bench/statistics.c tests/bench/shapes.c
-$(BENCH): $(call objects,$(filter-out tests/bench/gpu% tests/bench/mpi% tests/bench/no_%,$(wildcard tests/bench/*.c)) daemon/peers/link.c) \
+$(BENCH): $(call objects,$(filter-out $(addprefix tests/bench/,gpu% mpi% no_% report%),$(wildcard tests/bench/*.c)) daemon/peers/link.c) \
           $(SUPPORT) $(PEER_FORMATS) $(DAEMON_COMMON) $(KERNELS) $(SHARED)
 	$(call link,$(TEST_LIBS) $(call libraries,libuv))
+
+BENCH_REPORT := $(BUILD)/tests/bench-report
+$(BENCH_REPORT): $(call objects,tests/bench/report.c tests/bench/statistics.c tests/support/expect.c) $(SHARED)
+	$(call link,$(TEST_LIBS))
 
 MPI_BENCH := $(BUILD)/tests/bench-mpi
 MPI_INCLUDES = $(call headers,ompi-c)
 $(BUILD)/obj/tests/bench/mpi_rank.o: FILE_FLAGS = $(MPI_INCLUDES)
-$(MPI_BENCH): $(call objects,tests/bench/mpi_rank.c tests/bench/statistics.c tests/support/expect.c) $(SHARED)
-	$(call link,$(USE_LIBRARY) $(call libraries,ompi-c))
+$(MPI_BENCH): $(call objects,$(patsubst %,tests/bench/%.c,mpi_rank statistics exchanger) tests/support/expect.c) $(SHARED)
+	$(call link,$(USE_LIBRARY) $(call libraries,ompi-c jansson))
 
 GPU_BENCH_SOURCES := tests/bench/gpu.c $(BENCH_COMMON)
 $(BUILD)/tests/sim-bench: $(call simulated,$(GPU_BENCH_SOURCES)) $(SIM_SUPPORT)
@@ -188,10 +192,10 @@ test-long: ## Test at full length: chaos, endurance, the model, huge tensors (13
 	@TEST_SECONDS=7200 tests/run.sh '$(BUILD)/tests/cluster-recovery 1000' '$(BUILD)/tests/system-endurance long' \
 	    '$(BUILD)/tests/model-groups 50000' $(BUILD)/tests/long-cpu $(BUILD)/tests/long-sim '$(PYTEST) -m long'
 
-bench: ## Measure the exchange, the CPU kernels and the daemon, on one node and across several
+bench: ## Measure syncbn beside its peers and the hardware, as a table and as build/bench.json
 	@packaging/packages.sh install build test bench
-	@$(MAKE) $(PARALLEL) all $(BENCH) $(MPI_BENCH) $(BARE)/bin/syncbnd
-	@$(BENCH)
+	@$(MAKE) $(PARALLEL) all $(BENCH) $(BENCH_REPORT) $(MPI_BENCH) $(BARE)/bin/syncbnd $(VENV)/installed
+	@bash -o pipefail -c '($(BENCH) && $(PYTHON_SETTINGS) $(VENV)/bin/python tests/bench/pytorch.py) | $(BENCH_REPORT) $(BUILD)/bench.json'
 
 gpu-bundle: ## Build the GPU check as a folder that runs with only the driver
 	@test -n '$(NVCC)' || { echo "The GPU check needs a GPU, and nvcc to build it. There is no nvcc here." >&2; exit 1; }

@@ -1,7 +1,6 @@
 /* The whole layer on the CPU, on tensors far past the cache, beside memcpy of the bytes that it
  * must move: forward reads x twice and writes y, and backward reads x and dy twice and writes dx.
  */
-#include "kernels/cpu/variants.h"
 #include "tests/bench/bench.h"
 #include "tests/bench/shapes.h"
 #include "tests/support/job.h"
@@ -10,7 +9,7 @@
 
 #include <stdio.h>
 
-enum { TENSOR_BYTES = 256 << 20, ROUNDS = 7 };
+enum { TENSOR_BYTES = 128 << 20, ROUNDS = 11 };
 
 struct memory {
     char *x, *grad_y, *result;
@@ -34,21 +33,17 @@ static void measure(const struct rank *self, const struct memory *memory, const 
                                      .grad_x.data = memory->result,
                                      .grad_weight = gradients[0],
                                      .grad_bias = gradients[1]};
-    struct comparison forwards = {0}, backwards = {0};
+    struct comparison *times = comparison_create();
     for (int round = 0; round < ROUNDS; round++) {
         /* A copy makes two passes. */
-        double pass = copy_seconds(memory) / 2 * (double)batch_bytes(batch) / TENSOR_BYTES;
+        double floor = 4 * copy_seconds(memory) * (double)batch_bytes(batch) / TENSOR_BYTES;
         double started = now_seconds();
         EXPECT_OK(syncbn_forward(self->group, &layer, batch, &forward));
-        double between = now_seconds();
         EXPECT_OK(syncbn_backward(self->group, &layer, batch, &backward));
-        comparison_add(&backwards, now_seconds() - between, 5 * pass);
-        comparison_add(&forwards, between - started, 3 * pass);
+        comparison_add(times, (now_seconds() - started) * 1e6, floor * 1e6);
     }
-    double ratios[] = {comparison_ratio(&forwards), comparison_ratio(&backwards)};
-    printf("%s  %9.1f  %7.2f  %8.2f  %s\n", BATCH_NAME(batch),
-           3e-9 * (double)batch_bytes(batch) / median(forwards.floor, ROUNDS), ratios[0], ratios[1],
-           verdict(fmax(ratios[0], ratios[1]), 1.5));
+    comparison_finish(times, &(struct row){"CPU layer past the cache, forward and backward", BATCH_NAME(batch),
+                                           "a copy of 8 passes", 1.15});
 }
 
 static void measure_all(struct rank *self)
@@ -75,10 +70,5 @@ static void measure_all(struct rank *self)
 
 bool bench_kernels(void)
 {
-    const struct sbn_cpu_variant *variant = sbn_cpu_variant(getenv("SYNCBN_CPU"));
-    printf("\nThe CPU layer on %d MiB tensors, with the %s kernels on one thread, over a copy "
-           "(target: at most 1.5)\n",
-           TENSOR_BYTES >> 20, variant ? variant->name : "unknown");
-    printf(BATCH_HEADING "  copy GB/s  forward  backward\n");
     return run_job(1, measure_all, NULL);
 }

@@ -13,12 +13,14 @@ int main(int argc, char **argv)
         bool (*run)(void);
     } parts[] = {{"exchange", bench_exchange},
                  {"figures", bench_figures},
-                 {"kernels", bench_kernels},
+                 {"scale", bench_scale},
+{"neighbours", bench_neighbours},
+{"kernels", bench_kernels},
                  {"service", bench_service},
                  {"coordinator", bench_coordinator},
                  /* Last, since they move this process to a network of its own. */
                  {"recovery", bench_recovery},
-                 {"nodes", bench_nodes}};
+                 {"mpi", bench_mpi}};
     setvbuf(stdout, NULL, _IOLBF, 0);
     daemon_start(NULL);
     bool succeeded = true;
@@ -31,10 +33,7 @@ int main(int argc, char **argv)
             succeeded = parts[i].run() && succeeded;
         ran += chosen;
     }
-    if (ran == 0)
-        fprintf(
-            stderr,
-            "usage: %s [exchange] [figures] [kernels] [service] [coordinator] [recovery] [nodes]\n",
-            argv[0]);
+    for (int i = 0; i < COUNT_OF(parts) && ran == 0; i++)
+        fprintf(stderr, "%s%s%s", i ? " " : "the parts are: ", parts[i].name, i + 1 < COUNT_OF(parts) ? "" : "\n");
     return daemon_finish(NULL) == 0 && succeeded && ran > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }

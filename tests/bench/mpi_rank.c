@@ -1,59 +1,38 @@
-/* A rank under mpirun that uses syncbn_reduce and MPI_Allreduce in turn, on the same bytes. */
+/* A rank under mpirun that uses syncbn_reduce and MPI_Allreduce in turn, on the same bytes. Its
+ * arguments are its row's work, variant and target. */
 #include "proto/clock.h"
 #include "tests/bench/bench.h"
-#include "tests/support/expect.h"
+#include "tests/bench/exchanger.h"
 
 #include <mpi.h>
-#include <stdio.h>
+#include <stdlib.h>
 
-enum { CHANNELS = 256, ROUNDS = 21, WARM_UP = 100, TIMED = 500 };
+enum { CHANNELS = 256, ROUNDS = 31, TIMED = 200 };
 
-static syncbn_group *group;
-static double local[2 * CHANNELS + 1], global[2 * CHANNELS + 1];
-
-static void through_syncbn(void)
+static void through_mpi(void *argument)
 {
-    syncbn_moments moments = {CHANNELS, 2, local, local + CHANNELS, NULL};
-    syncbn_stats stats = {0, global, global + CHANNELS, NULL};
-    EXPECT_OK(syncbn_reduce(group, "layer1.0.bn1", &moments, 0, &stats));
-    EXPECT(stats.mean[0] == 2 && stats.invstd[CHANNELS - 1] == 1);
-}
-
-static void through_mpi(void)
-{
-    MPI_Allreduce(local, global, COUNT_OF(local), MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
-    EXPECT(global[0] == 4 * syncbn_size(group));
-}
-
-static double microseconds_each(void (*exchange)(void))
-{
-    for (int step = 0; step < WARM_UP; step++)
-        exchange();
-    uint64_t started = sbn_now();
-    for (int step = 0; step < TIMED; step++)
-        exchange();
-    return sbn_seconds(sbn_now() - started) * 1e6 / TIMED;
+    const struct exchanger *own = argument;
+    MPI_Allreduce(own->local, own->global, 2 * CHANNELS + 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+    EXPECT(own->global[0] == 4 * syncbn_size(own->group));
 }
 
 int main(int argc, char **argv)
 {
     MPI_Init(&argc, &argv);
-    EXPECT_OK(syncbn_join_env(&group));
-    for (int c = 0; c < CHANNELS; c++) {
-        local[c] = 4;
-        local[CHANNELS + c] = 10;
-    }
-    struct comparison comparison = {0};
+    struct exchanger own = exchanger_create(NULL, CHANNELS);
+    EXPECT(argc == 4);
+    EXPECT_OK(syncbn_join_env(&own.group));
+    struct comparison *times = comparison_create();
     for (int round = 0; round < ROUNDS; round++) {
-        double ours = microseconds_each(through_syncbn);
+        side_measure(&times->ours, TIMED, exchanger_reduce, &own);
         /* Until the workers sleep, they would compete with MPI. */
-        sbn_sleep(5 * SBN_MILLISECOND);
-        comparison_add(&comparison, ours, microseconds_each(through_mpi));
+        sbn_sleep(3 * SBN_MILLISECOND);
+        side_measure(&times->theirs, TIMED, through_mpi, &own);
+        sbn_sleep(3 * SBN_MILLISECOND);
     }
-    double ratio = comparison_ratio(&comparison);
-    if (syncbn_rank(group) == 0)
-        printf("%9.2f  %11.2f  %5.2f  %s\n", median(comparison.subject, ROUNDS),
-               median(comparison.floor, ROUNDS), ratio, verdict(ratio, 1));
-    syncbn_leave(group);
+    struct row row = {argv[1], argv[2], "Open MPI at its best", strtod(argv[3], NULL)};
+    comparison_finish(times, syncbn_rank(own.group) == 0 ? &row : NULL);
+    syncbn_leave(own.group);
+    exchanger_free(&own);
     return MPI_Finalize();
 }

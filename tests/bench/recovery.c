@@ -85,7 +85,7 @@ static void print_row(const char *what, const double *seconds, double target)
     double worst = 0;
     for (int i = 0; i < TRIALS; i++)
         worst = fmax(worst, seconds[i]);
-    printf("%-44s  %9.1f  %8.1f  %s\n", what, 1e3 * median(seconds, TRIALS), 1e3 * worst,
+    printf("%-44s  %9.1f  %8.1f  %s\n", what, 1e3 * quantile(seconds, TRIALS, 0.5), 1e3 * worst,
            target > 0 ? verdict(worst, target) : "");
 }
 

@@ -2,9 +2,10 @@
 
 #include "tests/support/trial.h"
 
+/* Those of ResNet-50. */
 static const struct {
     int channels, side;
-} shapes[] = {{3, 224}, {64, 112}, {256, 33}, {SHAPE_MOST_CHANNELS, 7}};
+} shapes[] = {{64, 112}, {64, 56}, {256, 56}, {128, 56}, {128, 28}, {512, 28}, {256, 28}, {256, 14}, {1024, 14}, {512, 14}, {512, 7}, {SHAPE_MOST_CHANNELS, 7}};
 
 size_t batch_bytes(const syncbn_batch *batch)
 {
@@ -16,21 +17,21 @@ bool bench_batch(int index, size_t bytes, syncbn_batch *batch)
 {
     int shape = index % COUNT_OF(shapes), kind = index / COUNT_OF(shapes);
     *batch =
-        (syncbn_batch){.dtype = SYNCBN_FLOAT32 + kind / 2,
+        (syncbn_batch){.dtype = kind < 2 ? SYNCBN_FLOAT32 : SYNCBN_BFLOAT16,
                        .dims = 4,
                        .sizes = {1, shapes[shape].channels, shapes[shape].side, shapes[shape].side},
                        .layout = kind % 2};
     size_t images = bytes / batch_bytes(batch);
     batch->sizes[0] = images ? (int64_t)images : 1;
-    return batch->dtype <= SYNCBN_BFLOAT16;
+    return kind < 4;
 }
 
 const char *batch_name(const syncbn_batch *batch, char out[64])
 {
     static const char *const dtypes[] = {"", "fp32", "fp64", "fp16", "bf16"};
-    return format_text(out, 64, "%-5s  %-8s  %-15s", dtypes[batch->dtype],
+    return format_text(out, 64, "%s, channels %s, %s", dtypes[batch->dtype],
                        batch->layout ? "last" : "first",
-                       TEXT("%ld x %ld x %ld", (long)batch->sizes[1], (long)batch->sizes[2],
+                       TEXT("%ldx%ldx%ld", (long)batch->sizes[1], (long)batch->sizes[2],
                             (long)batch->sizes[3]));
 }
 

@@ -10,7 +10,6 @@ bool bench_batch(int index, size_t bytes, syncbn_batch *batch);
 
 size_t batch_bytes(const syncbn_batch *batch);
 
-#define BATCH_HEADING "dtype  channels  C x H x W      "
 #define BATCH_NAME(batch) batch_name(batch, (char[64]){0})
 const char *batch_name(const syncbn_batch *batch, char out[64]);
 
