@@ -28,5 +28,5 @@ sbn_status sbn_exchange_await(syncbn_group *group, uint64_t sequence, uint64_t d
 
 static inline uint64_t sbn_exchange_deadline(const syncbn_group *group)
 {
-    return sbn_now() + group->join.timeout_ns + SBN_GRACE;
+    return sbn_roughly_now() + group->join.timeout_ns + SBN_GRACE;
 }

@@ -70,7 +70,7 @@ syncbn_status syncbn_peek(syncbn_group *group)
 
 uint64_t sbn_group_next_look(const syncbn_group *group, uint64_t deadline)
 {
-    uint64_t soon = group->interrupted ? sbn_now() + 100 * SBN_MILLISECOND : SBN_NEVER;
+    uint64_t soon = group->interrupted ? sbn_roughly_now() + 100 * SBN_MILLISECOND : SBN_NEVER;
     return soon < deadline ? soon : deadline;
 }
 

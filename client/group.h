@@ -1,6 +1,7 @@
 /* A rank's handle on its group. */
 #pragma once
 
+#include "client/crowding.h"
 #include "client/error.h"
 #include "proto/clock.h"
 #include "proto/endpoint.h"
@@ -39,6 +40,7 @@ struct syncbn_group {
         uint64_t sequence;
         uint64_t deadline;
     } pending;
+    struct sbn_crowding crowding;
 
     bool abandoned;           /* set once, by any thread */
     struct sbn_error failure; /* the first that a call returned */

@@ -74,6 +74,8 @@ sbn_status sbn_group_join(syncbn_group **result, const struct sbn_join *join,
         free_group(group);
         return error->status;
     }
+    for (int rank = 0; rank < join->size; rank++)
+        group->crowding.matters |= group->segment->node_of_rank[rank] != 0;
     *result = group;
     return SBN_OK;
 }

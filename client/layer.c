@@ -24,7 +24,7 @@ static void store_statistics(const struct sbn_layer *layer, struct sbn_slot *rep
 }
 
 /* The kernels work in the segment itself. */
-static sbn_status train_on_host(syncbn_group *group, const struct sbn_cpu_kernels *kernels,
+static sbn_status train_on_host(syncbn_group *group, struct sbn_cpu cpu,
                                 const struct sbn_layer_call *call)
 {
     const struct sbn_layer *layer = &call->layer;
@@ -35,9 +35,9 @@ static sbn_status train_on_host(syncbn_group *group, const struct sbn_cpu_kernel
         return status;
     double *sum = sbn_array(request, channels, SBN_SUM);
     if (layer->backward)
-        sbn_cpu_backward_sums(kernels, layer, sum, sbn_array(request, channels, SBN_DOT));
+        sbn_cpu_backward_sums(cpu, layer, sum, sbn_array(request, channels, SBN_DOT));
     else if (layer->tensors.count > 0)
-        sbn_cpu_moments(kernels, layer, sum, sbn_array(request, channels, SBN_SUMSQ),
+        sbn_cpu_moments(cpu, layer, sum, sbn_array(request, channels, SBN_SUMSQ),
                         sbn_array(request, channels, SBN_SHIFT));
 
     sbn_exchange_post(group);
@@ -47,20 +47,20 @@ static sbn_status train_on_host(syncbn_group *group, const struct sbn_cpu_kernel
 
     struct sbn_slot *reply = &group->segment->reply;
     if (layer->backward) {
-        sbn_cpu_transform(kernels, layer, sbn_array(reply, channels, SBN_SUM),
+        sbn_cpu_transform(cpu, layer, sbn_array(reply, channels, SBN_SUM),
                           sbn_array(reply, channels, SBN_DOT), reply->header.count);
     } else {
         store_statistics(layer, reply);
-        sbn_cpu_transform(kernels, layer, NULL, NULL, 0);
+        sbn_cpu_transform(cpu, layer, NULL, NULL, 0);
     }
     return SBN_OK;
 }
 
-static void evaluate_on_host(const struct sbn_cpu_kernels *kernels, const struct sbn_layer *layer)
+static void evaluate_on_host(struct sbn_cpu cpu, const struct sbn_layer *layer)
 {
     if (sbn_needs_reduce(layer))
-        sbn_cpu_backward_sums(kernels, layer, NULL, NULL);
-    sbn_cpu_transform(kernels, layer, NULL, NULL, 0);
+        sbn_cpu_backward_sums(cpu, layer, NULL, NULL);
+    sbn_cpu_transform(cpu, layer, NULL, NULL, 0);
 }
 
 /* `described` is what came of checking the arguments. */
@@ -77,19 +77,20 @@ static sbn_status run_layer(syncbn_group *group, const syncbn_layer *layer,
     if (status)
         return status;
 
-    const struct sbn_cpu_kernels *kernels = NULL;
+    struct sbn_cpu cpu = {0};
     status = described;
     if (!status)
         status = batch->device == SYNCBN_CUDA ? sbn_gpu_admit(group, &call->layer, batch->stream)
-                                              : sbn_choose_cpu_kernels(&kernels);
+                                              : sbn_choose_cpu_kernels(&cpu.kernels);
     if (status)
         return collective ? sbn_exchange_reject(group) : status;
 
     if (batch->device == SYNCBN_CUDA)
         return sbn_gpu_run(group, call, batch->stream);
+    cpu.threads = (struct sbn_threads){batch->threads, batch->run_on_threads};
     if (collective)
-        return train_on_host(group, kernels, call);
-    evaluate_on_host(kernels, &call->layer);
+        return train_on_host(group, cpu, call);
+    evaluate_on_host(cpu, &call->layer);
     return SBN_OK;
 }
 

@@ -69,17 +69,23 @@ static sbn_status check_stats(const syncbn_stats *global)
     return SBN_OK;
 }
 
-syncbn_status syncbn_reduce_post(syncbn_group *group, const char *layer,
-                                 const syncbn_moments *local, double eps)
+static sbn_status post_moments(syncbn_group *group, const char *layer, const syncbn_moments *local,
+                               double eps, bool skips_variance)
 {
     struct sbn_header request;
     sbn_status status = sbn_exchange_allowed(group);
     if (status)
-        return sbn_public(status);
+        return status;
     if (describe_moments(&request, layer, local, eps))
-        return sbn_public(sbn_exchange_reject(group));
-    return sbn_public(
-        post_arrays(group, &request, (const double *[]){local->sum, local->sumsq, local->shift}));
+        return sbn_exchange_reject(group);
+    request.skips_variance = skips_variance;
+    return post_arrays(group, &request, (const double *[]){local->sum, local->sumsq, local->shift});
+}
+
+syncbn_status syncbn_reduce_post(syncbn_group *group, const char *layer,
+                                 const syncbn_moments *local, double eps)
+{
+    return sbn_public(post_moments(group, layer, local, eps, false));
 }
 
 syncbn_status syncbn_reduce_wait(syncbn_group *group, syncbn_stats *global)
@@ -98,8 +104,8 @@ syncbn_status syncbn_reduce(syncbn_group *group, const char *layer, const syncbn
 {
     if (!sbn_exchange_allowed(group) && check_stats(global))
         return sbn_public(sbn_exchange_reject(group));
-    syncbn_status status = syncbn_reduce_post(group, layer, local, eps);
-    return status ? status : syncbn_reduce_wait(group, global);
+    sbn_status status = post_moments(group, layer, local, eps, global && !global->variance);
+    return status ? sbn_public(status) : syncbn_reduce_wait(group, global);
 }
 
 static sbn_status describe_sums(struct sbn_header *request, const char *layer,

@@ -18,6 +18,14 @@ static inline uint64_t sbn_now(void)
     return (uint64_t)now.tv_sec * SBN_SECOND + (uint64_t)now.tv_nsec;
 }
 
+/* A few milliseconds behind at most, and a fifth of the cost. */
+static inline uint64_t sbn_roughly_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return (uint64_t)now.tv_sec * SBN_SECOND + (uint64_t)now.tv_nsec;
+}
+
 static inline uint64_t sbn_time_left(uint64_t deadline, uint64_t now)
 {
     return deadline > now ? deadline - now : 0;

@@ -12,6 +12,8 @@
 /* Sleeping costs tens of microseconds, which is lost in a wait longer than this. */
 #define RANK_POLLS_FOR (1 * SBN_MILLISECOND)
 
+enum { FIRST_TURNS = 8 };
+
 static void ring_if_asleep(const struct sbn_segment *segment, int doorbell)
 {
     if (sbn_load(&segment->worker.sleeps))
@@ -86,15 +88,21 @@ static void sleep_for_news(struct sbn_segment *segment, uint64_t sequence, uint6
     sbn_store(&segment->rank.sleeps, 0);
 }
 
-bool sbn_await_reply(struct sbn_segment *segment, uint64_t sequence, uint64_t deadline)
+bool sbn_await_reply(struct sbn_segment *segment, uint64_t sequence, uint64_t deadline, bool polls)
 {
-    uint64_t started = sbn_now();
+    /* Most replies come before a look at the clock would pay. */
+    for (int turn = 0; polls && turn < FIRST_TURNS; turn++) {
+        if (has_reply(segment, sequence))
+            return true;
+        sched_yield();
+    }
+    uint64_t poll_until = polls ? sbn_now() + RANK_POLLS_FOR : 0;
     while (!has_reply(segment, sequence)) {
         uint64_t now = sbn_now();
         /* The reply may have come between the two looks. */
         if (sbn_is_broken(segment) || now >= deadline)
             return has_reply(segment, sequence);
-        if (now - started < RANK_POLLS_FOR)
+        if (now < poll_until)
             sched_yield();
         else
             sleep_for_news(segment, sequence, deadline - now);

@@ -30,7 +30,7 @@ bool sbn_is_broken(const struct sbn_segment *segment);
 
 /* Returns true when the reply is there, and false when the group is broken or the deadline has
  * passed. A reply that was published before a failure counts. */
-bool sbn_await_reply(struct sbn_segment *segment, uint64_t sequence, uint64_t deadline);
+bool sbn_await_reply(struct sbn_segment *segment, uint64_t sequence, uint64_t deadline, bool polls);
 
 /* The worker's side. */
 

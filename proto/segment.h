@@ -36,7 +36,8 @@ struct sbn_header {
     uint32_t operation;
     uint32_t channels;
     uint16_t arrays;
-    uint16_t wants_backward; /* in a reply: of any rank */
+    uint8_t wants_backward; /* in a reply: of any rank */
+    uint8_t skips_variance; /* the reply need not have it */
     uint32_t layer_length;
     uint64_t count; /* values a channel */
     double eps;

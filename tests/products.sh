@@ -44,7 +44,7 @@ int main()
     float x = 2.0f * static_cast<float>(syncbn_rank(group));
     double saved[2];
     syncbn_layer layer = syncbn_layer_init("bn", 1);
-    syncbn_batch batch = {SYNCBN_FLOAT32, 2, {1, 1}, SYNCBN_CHANNELS_FIRST, SYNCBN_HOST, nullptr};
+    syncbn_batch batch = {SYNCBN_FLOAT32, 2, {1, 1}, SYNCBN_CHANNELS_FIRST, SYNCBN_HOST, nullptr, 0, nullptr};
     syncbn_forward_args args = {{&x, nullptr}, {}, {&x, nullptr}, saved, false};
     return syncbn_forward(group, &layer, &batch, &args) || saved[0] != 1;
 }
@@ -137,8 +137,16 @@ the_trainer_gets_the_same_losses_on_simulated_gpus() {
         awk '{print; exit !(NF == 6 && ($1 - $4) ^ 2 < 0.0003 ^ 2 && ($3 - $6) ^ 2 < 0.0003 ^ 2)}'
 }
 
+the_report_gives_the_median_ratio_and_its_interval() {
+    local ours theirs
+    ours=$(seq -s, 2 2 202) theirs=$(printf '2,%.0s' $(seq 101))
+    echo '{"work":"w","variant":"v","beside":"b","target":50,"ours":{"rounds":['"$ours"'],"p99":7},"theirs":{"rounds":['"${theirs%,}"'],"p99":3}}' |
+        "$build/tests/bench-report" | grep -E '^v +102.0 +7.0 +2.0 +3.0 +51.000 +40.75.-61.24. +50 MISSED'
+}
+
 the_gpu_benchmark_runs_on_the_simulator() {
-    "$build/tests/sim-bench" --brief | grep 'the round trip takes'
+    "$build/tests/sim-bench" --brief | "$build/tests/bench-report" "$scratch/bench.json" | grep 'a peer on the host'
+    grep '"ratio"' "$scratch/bench.json"
 }
 
 every_kernel_compiles_for_every_target_without_spills() {
@@ -171,6 +179,7 @@ check the_static_library_links_alone
 check the_readme_example_builds_and_runs
 check synchronized_training_follows_one_process_and_local_training_does_not
 check the_trainer_gets_the_same_losses_on_simulated_gpus
+check the_report_gives_the_median_ratio_and_its_interval
 check the_gpu_benchmark_runs_on_the_simulator
 check_with_cuda every_kernel_compiles_for_every_target_without_spills
 check_with_cuda the_gpu_check_fails_where_there_is_no_gpu

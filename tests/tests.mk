@@ -33,7 +33,7 @@ $(BUILD)/tests/system-confinement: $(call objects,$(wildcard daemon/worker/confi
 $(BUILD)/tests/system-confinement: TEST_LIBS += $(call libraries,libseccomp)
 $(BUILD)/tests/system-%: $(BUILD)/obj/tests/system/test_%.o $(SUPPORT) $(PROTO) $(SHARED)
 	$(call link,$(TEST_LIBS))
-$(BUILD)/tests/system-values: $(BUILD)/obj/tests/system/cpu_placements.o $(KERNELS)
+$(BUILD)/tests/system-values $(BUILD)/tests/system-threads: $(BUILD)/obj/tests/system/cpu_placements.o $(KERNELS)
 
 # These play a bad peer too.
 CLUSTER_TESTS := $(call programs_in,cluster,cluster)
@@ -98,7 +98,7 @@ $(BUILD)/obj/tests/bench/mpi_rank.o: FILE_FLAGS = $(MPI_INCLUDES)
 $(MPI_BENCH): $(call objects,$(patsubst %,tests/bench/%.c,mpi_rank statistics exchanger) tests/support/expect.c) $(SHARED)
 	$(call link,$(USE_LIBRARY) $(call libraries,ompi-c jansson))
 
-GPU_BENCH_SOURCES := tests/bench/gpu.c $(BENCH_COMMON)
+GPU_BENCH_SOURCES := tests/bench/gpu.c tests/bench/gpu_trip.cu $(BENCH_COMMON)
 $(BUILD)/tests/sim-bench: $(call simulated,$(GPU_BENCH_SOURCES)) $(SIM_SUPPORT)
 	$(call link,$(TEST_LIBS))
 $(BUILD)/obj/sim/client/examples/%.o: FILE_FLAGS := -DWITH_CUDA
@@ -112,7 +112,7 @@ $(BUILD)/tests/long-sim: $(call objects,tests/long/huge.c) $(call simulated,test
 
 # For a real GPU. Like an application, these have a CUDA runtime of their own beside the library's.
 GPU_SUPPORT := $(call objects,$(CUDA_SUPPORT_SOURCES)) $(SUPPORT)
-GPU_PROGRAMS := $(call programs_in,cuda,gpu) $(addprefix $(BUILD)/tests/gpu-,values bench probe)
+GPU_PROGRAMS := $(call programs_in,cuda,gpu) $(addprefix $(BUILD)/tests/gpu-,values bench probe) $(BENCH_REPORT)
 $(BUILD)/tests/gpu-%: $(BUILD)/obj/tests/cuda/test_%.o $(GPU_SUPPORT) $(PROTO) $(SHARED)
 	$(call link,$(TEST_LIBS) $(CUDA_LIBS))
 $(BUILD)/tests/gpu-values: $(call objects,tests/system/test_values.c tests/cuda/gpu_placements.c) $(GPU_SUPPORT) $(PROTO) $(SHARED)
@@ -153,7 +153,7 @@ FIXED_LAYOUT := setarch --addr-no-randomize
 
 cmocka-programs: $(PROGRAMS) $(CMOCKA_TESTS) $(STAND_INS) $(SIM_CONTROL)
 	@:
-test-programs: all cmocka-programs $(TRAINER) $(BENCH) $(addprefix $(BUILD)/tests/,sim-bench sim-trainer long-cpu) \
+test-programs: all cmocka-programs $(TRAINER) $(BENCH) $(BENCH_REPORT) $(addprefix $(BUILD)/tests/,sim-bench sim-trainer long-cpu) \
                $(VENV)/installed $(if $(NVCC),$(BUNDLE)/run)
 
 test: ## Install what is missing, and run the tests, also under ASan and UBSan

@@ -187,13 +187,16 @@ bool hub_reply(struct hub *hub, struct partial *total)
         publish_gpu_use(hub);
     sbn_store(&hub->board->worker.exchanges, hub->sequence);
 
-    size_t size = sbn_array_offset(header->channels, header->arrays) * sizeof(double);
     for (int rank = 0; rank < hub->size; rank++) {
         struct sbn_segment *segment = hub->segments[rank];
         /* A rank may be reading a reply that is published. */
         if (!hub->answered[rank]) {
             memcpy(&segment->reply.header, header, offsetof(struct sbn_header, layer));
-            memcpy(segment->reply.payload, total->payload, size);
+            uint32_t arrays = header->arrays;
+            if (hub->ranks[rank].request.skips_variance)
+                arrays = MIN(arrays, SBN_VARIANCE);
+            memcpy(segment->reply.payload, total->payload,
+                   sbn_array_offset(header->channels, arrays) * sizeof(double));
             sbn_publish_reply(segment, hub->sequence);
         }
         hub->answered[rank] = false;

@@ -2,6 +2,9 @@
 
 #include "kernels/cpu/short_planes.h"
 #include "kernels/cpu/strided.h"
+#include "proto/atomic.h"
+
+#include <sched.h>
 
 enum route { DIRECT, AS_ROWS, THROUGH_BLOCKS };
 
@@ -32,60 +35,117 @@ static void reduce(const struct sbn_cpu_kernels *kernels, struct sbn_tensors *ti
         kernels->reduce(tile, center, sum, dot);
 }
 
-void sbn_cpu_moments(const struct sbn_cpu_kernels *kernels, const struct sbn_layer *layer,
-                     double *sum, double *sumsq, double *shift)
+struct reduction {
+    const struct sbn_cpu_kernels *kernels;
+    const struct sbn_layer *layer;
+    const double *center; /* NULL for the running mean */
+    double *sum, *dot;    /* may be NULL */
+
+    /* A block's pieces add up here, one after another. */
+    int turn;
+    double so_far[2][SBN_TILE_CHANNELS];
+};
+
+static void add_in_turn(struct reduction *pass, const struct sbn_task *task, double *sum,
+                        double *dot)
+{
+    while (sbn_load(&pass->turn) != task->number)
+        sched_yield();
+    for (int c = 0; c < task->tensors.channels; c++) {
+        pass->so_far[0][c] = sum[c] += task->is_first_piece ? 0 : pass->so_far[0][c];
+        pass->so_far[1][c] = dot[c] += task->is_first_piece ? 0 : pass->so_far[1][c];
+    }
+    sbn_store(&pass->turn, task->number + 1);
+}
+
+static void reduce_task(const struct sbn_task *task, void *context)
+{
+    struct reduction *pass = context;
+    struct sbn_tensors tile = task->tensors;
+    const int first = task->first_channel, channels = tile.channels;
+    double mean[SBN_TILE_CHANNELS], sum[SBN_TILE_CHANNELS], dot[SBN_TILE_CHANNELS];
+    for (int c = 0; c < channels && !pass->center; c++)
+        mean[c] = sbn_mean(pass->layer, first + c);
+    if (!pass->layer->backward)
+        tile.views[SBN_ADDEND].data = NULL;
+    reduce(pass->kernels, &tile, pass->center ? pass->center + first : mean, sum, dot);
+    if (!task->is_first_piece || !task->is_last_piece)
+        add_in_turn(pass, task, sum, dot);
+    if (!task->is_last_piece)
+        return;
+    if (pass->sum) {
+        memcpy(pass->sum + first, sum, channels * sizeof *sum);
+        memcpy(pass->dot + first, dot, channels * sizeof *dot);
+    }
+    for (int c = 0; c < channels && pass->layer->backward; c++)
+        sbn_store_parameter_gradients(pass->layer, first + c, (struct sbn_sums){sum[c], dot[c]});
+}
+
+static void run_reduction(struct sbn_cpu cpu, const struct sbn_layer *layer, const double *center,
+                          double *sum, double *dot)
+{
+    /* Field by field, since an initializer would clear the tables. */
+    struct reduction pass;
+    pass.kernels = cpu.kernels;
+    pass.layer = layer;
+    pass.center = center;
+    pass.sum = sum;
+    pass.dot = dot;
+    pass.turn = 0;
+    sbn_run_tasks(&layer->tensors, true, cpu.threads, reduce_task, &pass);
+}
+
+void sbn_cpu_moments(struct sbn_cpu cpu, const struct sbn_layer *layer, double *sum, double *sumsq,
+                     double *shift)
 {
     struct sbn_probes probes = sbn_choose_probes(&layer->tensors);
-    for (int first = 0; first < layer->tensors.channels; first += SBN_TILE_CHANNELS) {
-        struct sbn_tensors tile = sbn_slice(&layer->tensors, first, SBN_TILE_CHANNELS);
-        tile.views[SBN_ADDEND].data = NULL;
-        for (int c = 0; c < tile.channels; c++)
-            shift[first + c] = sbn_shift(&tile, &probes, c);
-        reduce(kernels, &tile, shift + first, sum + first, sumsq + first);
-    }
+    for (int c = 0; c < layer->tensors.channels; c++)
+        shift[c] = sbn_shift(&layer->tensors, &probes, c);
+    run_reduction(cpu, layer, shift, sum, sumsq);
 }
 
-void sbn_cpu_backward_sums(const struct sbn_cpu_kernels *kernels, const struct sbn_layer *layer,
-                           double *sum, double *dot)
+void sbn_cpu_backward_sums(struct sbn_cpu cpu, const struct sbn_layer *layer, double *sum,
+                           double *dot)
 {
-    for (int first = 0; first < layer->tensors.channels; first += SBN_TILE_CHANNELS) {
-        struct sbn_tensors tile = sbn_slice(&layer->tensors, first, SBN_TILE_CHANNELS);
-        double mean[SBN_TILE_CHANNELS], unshared[2][SBN_TILE_CHANNELS];
-        double *tile_sum = sum ? sum + first : unshared[0];
-        double *tile_dot = dot ? dot + first : unshared[1];
-        for (int c = 0; c < tile.channels; c++)
-            mean[c] = sbn_mean(layer, first + c);
-        reduce(kernels, &tile, mean, tile_sum, tile_dot);
-        for (int c = 0; c < tile.channels; c++)
-            sbn_store_parameter_gradients(layer, first + c,
-                                          (struct sbn_sums){tile_sum[c], tile_dot[c]});
-    }
+    run_reduction(cpu, layer, layer->training ? layer->saved : NULL, sum, dot);
 }
 
-void sbn_cpu_transform(const struct sbn_cpu_kernels *kernels, const struct sbn_layer *layer,
-                       const double *total_sum, const double *total_dot, uint64_t total_count)
+struct transformation {
+    const struct sbn_cpu_kernels *kernels;
+    const struct sbn_layer *layer;
+    const double *total_sum, *total_dot;
+    double per_value; /* 0 if there are no totals */
+};
+
+static void transform_task(const struct sbn_task *task, void *context)
 {
-    if (!sbn_needs_transform(layer))
-        return;
-    double per_value = total_count ? 1 / (double)total_count : 0;
-    for (int first = 0; first < layer->tensors.channels; first += SBN_TILE_CHANNELS) {
-        struct sbn_tensors tile = sbn_slice(&layer->tensors, first, SBN_TILE_CHANNELS);
-        struct sbn_affine affine[SBN_TILE_CHANNELS];
-        for (int c = 0; c < tile.channels; c++) {
-            struct sbn_sums means = {0, 0};
-            if (total_count)
-                means = (struct sbn_sums){total_sum[first + c] * per_value,
-                                          total_dot[first + c] * per_value};
-            affine[c] = sbn_affine_of(layer, first + c, means);
-        }
-        if (!sbn_transform_reads_x(layer))
-            tile.views[SBN_X].data = NULL;
-        enum route route = route_of(kernels, &tile);
-        if (route == THROUGH_BLOCKS)
-            sbn_transform_strided(kernels, &tile, affine, layer->relu);
-        else if (route == AS_ROWS)
-            sbn_transform_short_planes(kernels, &tile, affine, layer->relu);
-        else
-            kernels->transform(&tile, affine, layer->relu);
+    const struct transformation *pass = context;
+    const struct sbn_layer *layer = pass->layer;
+    struct sbn_tensors tile = task->tensors;
+    struct sbn_affine affine[SBN_TILE_CHANNELS];
+    for (int c = 0, channel = task->first_channel; c < tile.channels; c++, channel++) {
+        struct sbn_sums means = {0, 0};
+        if (pass->per_value > 0)
+            means = (struct sbn_sums){pass->total_sum[channel] * pass->per_value,
+                                      pass->total_dot[channel] * pass->per_value};
+        affine[c] = sbn_affine_of(layer, channel, means);
     }
+    if (!sbn_transform_reads_x(layer))
+        tile.views[SBN_X].data = NULL;
+    enum route route = route_of(pass->kernels, &tile);
+    if (route == THROUGH_BLOCKS)
+        sbn_transform_strided(pass->kernels, &tile, affine, layer->relu);
+    else if (route == AS_ROWS)
+        sbn_transform_short_planes(pass->kernels, &tile, affine, layer->relu);
+    else
+        pass->kernels->transform(&tile, affine, layer->relu);
+}
+
+void sbn_cpu_transform(struct sbn_cpu cpu, const struct sbn_layer *layer, const double *total_sum,
+                       const double *total_dot, uint64_t total_count)
+{
+    struct transformation pass = {cpu.kernels, layer, total_sum, total_dot,
+                                  total_count ? 1 / (double)total_count : 0};
+    if (sbn_needs_transform(layer))
+        sbn_run_tasks(&layer->tensors, false, cpu.threads, transform_task, &pass);
 }

@@ -18,7 +18,7 @@ bool sbn_has_short_planes(const struct sbn_tensors *tensors)
     return true;
 }
 
-static int channels_at_once(const struct sbn_tensors *tensors)
+int sbn_short_planes_at_once(const struct sbn_tensors *tensors)
 {
     /* A power of two keeps each piece on the cache lines' boundaries. */
     int channels = 1;
@@ -29,7 +29,7 @@ static int channels_at_once(const struct sbn_tensors *tensors)
 
 static struct sbn_tensors rows_from(const struct sbn_tensors *tensors, int first)
 {
-    struct sbn_tensors rows = sbn_slice(tensors, first, channels_at_once(tensors));
+    struct sbn_tensors rows = sbn_slice(tensors, first, sbn_short_planes_at_once(tensors));
     rows.arrangement = SBN_ROWS;
     rows.channels *= (int)tensors->sizes[0];
     rows.count = rows.sizes[0] = tensors->sizes[1];
@@ -47,7 +47,7 @@ void sbn_reduce_short_planes(const struct sbn_cpu_kernels *kernels,
 {
     const int length = (int)tensors->sizes[0];
     double centers[SBN_TILE_CHANNELS], sums[SBN_TILE_CHANNELS], dots[SBN_TILE_CHANNELS];
-    for (int first = 0; first < tensors->channels; first += channels_at_once(tensors)) {
+    for (int first = 0; first < tensors->channels; first += sbn_short_planes_at_once(tensors)) {
         struct sbn_tensors rows = rows_from(tensors, first);
         memset(sums, 0, rows.channels * sizeof *sums);
         memset(dots, 0, rows.channels * sizeof *dots);
@@ -73,7 +73,7 @@ void sbn_transform_short_planes(const struct sbn_cpu_kernels *kernels,
 {
     const int length = (int)tensors->sizes[0];
     struct sbn_affine columns[SBN_TILE_CHANNELS];
-    for (int first = 0; first < tensors->channels; first += channels_at_once(tensors)) {
+    for (int first = 0; first < tensors->channels; first += sbn_short_planes_at_once(tensors)) {
         struct sbn_tensors rows = rows_from(tensors, first);
         for (int start = 0, channel = first; start < rows.channels; start += length, channel++)
             for (int column = start; column < start + length; column++)

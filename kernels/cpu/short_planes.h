@@ -7,6 +7,9 @@
 
 bool sbn_has_short_planes(const struct sbn_tensors *tensors);
 
+/* The channels that go into one row. */
+int sbn_short_planes_at_once(const struct sbn_tensors *tensors);
+
 void sbn_reduce_short_planes(const struct sbn_cpu_kernels *kernels,
                              const struct sbn_tensors *tensors, const double *center, double *sum,
                              double *dot);

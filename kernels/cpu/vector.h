@@ -129,6 +129,9 @@ INLINE struct lookahead look_ahead(const struct sbn_tensors *tensors, enum sbn_d
     return ahead;
 }
 
+/* Planes follow each other, but the end of each stalls the loads that would run ahead. */
+static const struct lookahead along_planes = {{2048, 2048, 2048, 2048, 2048}};
+
 /* The address may be outside the tensor, which does a prefetch no harm. */
 INLINE void prefetch(enum sbn_dtype dtype, const struct line *row, const struct lookahead *ahead,
                      enum sbn_role role, int64_t column)

@@ -52,6 +52,16 @@ INLINE void accumulate(enum sbn_dtype dtype, enum reduction kind, const struct l
     }
 }
 
+INLINE void prefetch_inputs(enum sbn_dtype dtype, enum reduction kind, const struct line *line,
+                            const struct lookahead *ahead, int64_t index)
+{
+    prefetch(dtype, line, ahead, SBN_X, index);
+    if (kind != MOMENTS)
+        prefetch(dtype, line, ahead, SBN_ADDEND, index);
+    if (kind == GATED_GRADIENT)
+        prefetch(dtype, line, ahead, SBN_GATE, index);
+}
+
 INLINE double total_of(struct wide a, struct wide b)
 {
     return add_lanes((a.low + a.high) + (b.low + b.high));
@@ -68,6 +78,9 @@ INLINE struct sbn_sums reduce_plane(enum sbn_dtype dtype, enum reduction kind,
     for (; i + lanes + lanes <= length; i += lanes + lanes) {
         accumulate(dtype, kind, line, i, lanes, centers, &even);
         accumulate(dtype, kind, line, i + lanes, lanes, centers, &odd);
+        prefetch_inputs(dtype, kind, line, &along_planes, i);
+        if (sbn_dtype_size(dtype) > 2)
+            prefetch_inputs(dtype, kind, line, &along_planes, i + lanes);
     }
     if (i + lanes <= length) {
         accumulate(dtype, kind, line, i, lanes, centers, &even);
@@ -124,11 +137,7 @@ INLINE void reduce_columns(enum sbn_dtype dtype, enum reduction kind, const stru
 #pragma GCC unroll 4
     for (int row = 0; row < row_count; row++) {
         accumulate(dtype, kind, &rows[row], column, lanes, center, &sums);
-        prefetch(dtype, &rows[row], ahead, SBN_X, column);
-        if (kind != MOMENTS)
-            prefetch(dtype, &rows[row], ahead, SBN_ADDEND, column);
-        if (kind == GATED_GRADIENT)
-            prefetch(dtype, &rows[row], ahead, SBN_GATE, column);
+        prefetch_inputs(dtype, kind, &rows[row], ahead, column);
     }
     store_wide(dtype, table->sum + column, sums.sum);
     store_wide(dtype, table->dot + column, sums.dot);

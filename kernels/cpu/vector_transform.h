@@ -64,6 +64,18 @@ INLINE words broadcast(enum sbn_dtype dtype, double value)
                                 : (words)((float)value - (floats){0});
 }
 
+INLINE void prefetch_row(struct recipe recipe, const struct line *row,
+                         const struct lookahead *ahead, int64_t column)
+{
+#pragma GCC unroll 5
+    for (int role = 0; role < SBN_ROLES; role++) {
+        bool always = role == SBN_X || role == SBN_RESULT ||
+                      (role == SBN_ADDEND && recipe.form == X_AND_ADDEND);
+        if (recipe.form == ANY_FORM ? row->of[role] != NULL : always)
+            prefetch(recipe.dtype, row, ahead, role, column);
+    }
+}
+
 INLINE void transform_planes(struct recipe recipe, const struct sbn_tensors *tensors,
                              const struct sbn_affine *affine)
 {
@@ -77,8 +89,10 @@ INLINE void transform_planes(struct recipe recipe, const struct sbn_tensors *ten
                                      broadcast(dtype, a->offset), broadcast(dtype, a->gain)};
             struct line line = line_at(tensors, dtype, channel, 1, plane);
             int64_t i = 0;
-            for (; i + lanes <= length; i += lanes)
+            for (; i + lanes <= length; i += lanes) {
                 transform_value(recipe, &line, i, lanes, k);
+                prefetch_row(recipe, &line, &along_planes, i);
+            }
             if (i < length)
                 transform_value(recipe, &line, i, (int)(length - i), k);
         }
@@ -108,38 +122,43 @@ INLINE void fill_table(enum sbn_dtype dtype, const struct sbn_affine *affine, in
     }
 }
 
-INLINE void prefetch_row(struct recipe recipe, const struct line *row,
-                         const struct lookahead *ahead, int column)
+INLINE void transform_row_set(struct recipe recipe, const struct sbn_tensors *tensors,
+                              const struct lookahead *ahead, int64_t first, int64_t step,
+                              int row_count, int columns, const struct coefficients *table)
 {
-#pragma GCC unroll 5
-    for (int role = 0; role < SBN_ROLES; role++) {
-        bool always = role == SBN_X || role == SBN_RESULT ||
-                      (role == SBN_ADDEND && recipe.form == X_AND_ADDEND);
-        if (recipe.form == ANY_FORM ? row->of[role] != NULL : always)
-            prefetch(recipe.dtype, row, ahead, role, column);
+    const int lanes = value_lanes(recipe.dtype);
+    struct line rows[2];
+#pragma GCC unroll 4
+    for (int row = 0; row < row_count; row++)
+        rows[row] = line_at(tensors, recipe.dtype, 0, 0, first + row * step);
+    int column = 0;
+    for (; column + lanes <= columns; column += lanes, table++) {
+        const struct coefficients k = *table;
+#pragma GCC unroll 4
+        for (int row = 0; row < row_count; row++) {
+            transform_value(recipe, &rows[row], column, lanes, k);
+            prefetch_row(recipe, &rows[row], ahead, column);
+        }
     }
+    for (int row = 0; row < row_count && column < columns; row++)
+        transform_value(recipe, &rows[row], column, columns - column, *table);
 }
 
 INLINE void transform_rows(struct recipe recipe, const struct sbn_tensors *tensors,
                            const struct sbn_affine *affine)
 {
-    const enum sbn_dtype dtype = recipe.dtype;
-    const int lanes = value_lanes(dtype);
+    enum { WIDE = 512 };
     const struct folding folding = fold_rows(tensors);
-    const struct lookahead ahead = look_ahead(tensors, dtype, folding);
+    const struct lookahead ahead = look_ahead(tensors, recipe.dtype, folding);
     struct coefficients table[SBN_TILE_CHANNELS / DOUBLE_LANES];
-    fill_table(dtype, affine, tensors->channels, folding.columns, table);
-    for (int64_t row = 0; row * folding.fold < tensors->count; row++) {
-        struct line line = line_at(tensors, dtype, 0, 0, row * folding.fold);
-        int columns = row < folding.rows ? folding.columns : folding.last_columns;
-        int column = 0, vector = 0;
-        for (; column + lanes <= columns; column += lanes, vector++) {
-            transform_value(recipe, &line, column, lanes, table[vector]);
-            prefetch_row(recipe, &line, &ahead, column);
-        }
-        if (column < columns)
-            transform_value(recipe, &line, column, columns - column, table[vector]);
-    }
+    fill_table(recipe.dtype, affine, tensors->channels, folding.columns, table);
+    /* A wide table does not stay in the L1 cache, so two rows share each load of it. */
+    int64_t sets = recipe.form != ANY_FORM && folding.columns > WIDE ? folding.rows / 2 : 0;
+    for (int64_t set = 0; set < sets; set++)
+        transform_row_set(recipe, tensors, &ahead, set, sets, 2, folding.columns, table);
+    for (int64_t row = 2 * sets; row * folding.fold < tensors->count; row++)
+        transform_row_set(recipe, tensors, &ahead, row * folding.fold, 0, 1,
+                          row < folding.rows ? folding.columns : folding.last_columns, table);
 }
 
 INLINE void transform_arranged(enum sbn_dtype dtype, enum form form,

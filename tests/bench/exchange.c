@@ -24,7 +24,7 @@ struct mailbox {
 static struct bare_hub {
     pthread_barrier_t round; /* the hub sleeps here while the daemon is measured */
     struct mailbox requests[MOST_RANKS], reply;
-} *hub;
+} * hub;
 
 static int channels;
 static struct comparison *result;
@@ -39,7 +39,8 @@ static void await_number(const struct mailbox *mailbox, uint64_t sequence)
 #ifdef __x86_64__
 __attribute__((target_clones("avx512f", "avx2", "default")))
 #endif
-static void add_into(double *restrict total, const double *restrict part)
+static void
+add_into(double *restrict total, const double *restrict part)
 {
     for (int first = 0; first < 2 * channels; first += BLOCK)
         for (int i = 0; i < BLOCK; i++)
@@ -104,8 +105,9 @@ static bool measure(int size)
     }
     if (!run_job(size, take_turns, NULL) || wait_for_child(server) != 0)
         return false;
-    comparison_finish(result, &(struct row){"Exchange", TEXT("%d channels, %d ranks", channels, size),
-                                            "a bare shared-memory hub", 1.3});
+    comparison_finish(result,
+                      &(struct row){"Exchange", TEXT("%d channels, %d ranks", channels, size),
+                                    "a bare shared-memory hub", 1.3});
     munmap(hub, sizeof *hub);
     return true;
 }
@@ -123,7 +125,8 @@ bool bench_exchange(void)
 
 static struct test_daemon bare_daemon;
 
-/* Where processes land on the cores matters more than the figures, so each round has new workers. */
+/* Where processes land on the cores matters more than the figures, so each round has new workers.
+ */
 static void alternate_daemons(struct rank *self)
 {
     struct comparison *times = self->rank == 0 ? result : comparison_create();

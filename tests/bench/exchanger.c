@@ -5,7 +5,8 @@
 struct exchanger exchanger_create(syncbn_group *group, int channels)
 {
     size_t size = (2 * channels + 8) * sizeof(double);
-    struct exchanger exchanger = {group, channels, aligned_alloc(64, size), aligned_alloc(64, size)};
+    struct exchanger exchanger = {group, channels, aligned_alloc(64, size),
+                                  aligned_alloc(64, size)};
     EXPECT(exchanger.local && exchanger.global);
     for (int i = 0; i <= 2 * channels; i++)
         exchanger.local[i] = i < channels ? 4 : 10;

@@ -3,15 +3,17 @@
 #include "tests/cuda/gpu.h"
 #include "client/layer_arguments.h"
 #include "kernels/cuda/launch.h"
+#include "proto/atomic.h"
 #include "tests/bench/bench.h"
+#include "tests/bench/gpu_trip.h"
 #include "tests/bench/shapes.h"
 #include "tests/support/daemon.h"
 #include "tests/support/job.h"
 #include "tests/support/process.h"
 
+#include <pthread.h>
+#include <sched.h>
 #include <stdlib.h>
-
-enum { TRIP_CHANNELS = 256 };
 
 static int rounds = 7, repeats = 5, trips = 200;
 
@@ -107,33 +109,28 @@ static void time_kernels(const syncbn_batch *batch)
                    {sbn_cuda_transform, false, 2},
                    {sbn_cuda_reduce, true, 2},
                    {sbn_cuda_transform, true, 3}};
-    double gigabytes = (double)batch_bytes(batch) * 1e-9;
-    printf("%s", BATCH_NAME(batch));
-    for (int k = 0; k < COUNT_OF(kernels); k++) {
-        struct sbn_cuda_call call = lone_call(batch, kernels[k].backward, kernels[k].launch);
-        struct comparison rates = {0};
-        for (int round = 0; round < rounds; round++) {
-            double floor = 2 * gigabytes / seconds_each(copy, &call);
-            comparison_add(&rates,
-                           kernels[k].passes * gigabytes / seconds_each(kernels[k].launch, &call),
-                           floor);
+    struct comparison *times = comparison_create();
+    for (int round = 0; round < rounds; round++) {
+        double ours = 0, floor = 0;
+        for (int k = 0; k < COUNT_OF(kernels); k++) {
+            struct sbn_cuda_call call = lone_call(batch, kernels[k].backward, kernels[k].launch);
+            floor += seconds_each(copy, &call) / 2 * kernels[k].passes;
+            ours += seconds_each(kernels[k].launch, &call);
         }
-        if (k == 0)
-            printf("  %6.0f", median(rates.floor, rounds));
-        printf("  %5.0f %3.0f%%", median(rates.subject, rounds), 100 * comparison_ratio(&rates));
+        comparison_add(times, ours * 1e6, floor * 1e6);
     }
-    printf("\n");
+    comparison_finish(times, &(struct row){"GPU kernels, forward and backward", BATCH_NAME(batch),
+                                           "a device copy of 8 passes", 1 / 0.9});
 }
 
 static void bandwidths(struct rank *self)
 {
     set_up();
-    printf("\nOn %s: GB/s, and its share of a device copy's, on %zu MiB tensors\n",
-           gpu.properties.name, gpu.tensor_bytes >> 20);
-    printf(BATCH_HEADING "    copy     moments   normalize   back sums  back input\n");
+    printf("On %s, with tensors of %zu MiB\n", gpu.properties.name, gpu.tensor_bytes >> 20);
     syncbn_dtype filled = 0;
     syncbn_batch batch;
-    for (int index = 0; bench_batch(index, gpu.tensor_bytes, &batch); index += rounds > 1 ? 1 : 7) {
+    for (int index = 0; bench_batch(index, gpu.tensor_bytes, &batch);
+         index += rounds > 1 ? 1 : 17) {
         if (batch.dtype != filled)
             fill(filled = batch.dtype);
         check_small_version(self->group, &cuda_device, &batch);
@@ -143,6 +140,10 @@ static void bandwidths(struct rank *self)
 
 static const syncbn_batch trip_batch = {
     .dtype = SYNCBN_FLOAT32, .dims = 2, .sizes = {2, TRIP_CHANNELS}};
+
+enum trip { WITH_EXCHANGE, WITHOUT_EXCHANGE, BARE_TRIP, EMPTY_KERNEL, TRIP_KINDS };
+
+static struct trip_mailbox *mailbox;
 
 static void forward_on(const struct rank *self, syncbn_device device, void *x, double *saved)
 {
@@ -155,7 +156,7 @@ static void forward_on(const struct rank *self, syncbn_device device, void *x, d
 }
 
 /* In a graph, so that the host's cost of launching is out of the way. */
-static cudaGraphExec_t capture_trips(const struct rank *self, bool exchanging)
+static cudaGraphExec_t capture_trips(const struct rank *self, enum trip kind)
 {
     struct sbn_cuda_call reduce = lone_call(&trip_batch, false, sbn_cuda_reduce);
     struct sbn_cuda_call transform = lone_call(&trip_batch, false, sbn_cuda_transform);
@@ -163,8 +164,10 @@ static cudaGraphExec_t capture_trips(const struct rank *self, bool exchanging)
     cudaGraphExec_t exec = NULL;
     EXPECT_CUDA(cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeGlobal));
     for (int trip = 0; trip < trips; trip++) {
-        if (exchanging) {
+        if (kind == WITH_EXCHANGE) {
             forward_on(self, SYNCBN_CUDA, gpu.x, gpu.saved);
+        } else if (kind == BARE_TRIP || kind == EMPTY_KERNEL) {
+            EXPECT_CUDA(bare_trip(kind == BARE_TRIP ? mailbox : NULL, gpu.saved, gpu.stream));
         } else {
             EXPECT_CUDA(sbn_cuda_reduce(&reduce, gpu.stream));
             EXPECT_CUDA(sbn_cuda_transform(&transform, gpu.stream));
@@ -188,6 +191,18 @@ static double microseconds_a_trip(cudaGraphExec_t graph)
     return (now_seconds() - started) * 1e6 / trips;
 }
 
+static void *echo(void *unused)
+{
+    for (uint64_t number = 1; number <= 2 * (uint64_t)rounds * trips; number++) {
+        while (sbn_load(&mailbox->asked) != number)
+            sched_yield();
+        memcpy(mailbox->reply, mailbox->request, sizeof mailbox->reply);
+        sbn_store(&mailbox->answered, number);
+    }
+    return NULL;
+}
+
+/* Each side is what the trip adds to the same launches without it. */
 static void round_trips(struct rank *self)
 {
     if (self->rank == 1) {
@@ -199,19 +214,29 @@ static void round_trips(struct rank *self)
     }
     set_up();
     EXPECT_OK(syncbn_prepare_cuda(self->group));
-    cudaGraphExec_t with = capture_trips(self, true), without = capture_trips(self, false);
-    struct comparison times = {0};
+    pthread_t echoer;
+    EXPECT_CUDA(cudaMallocHost((void **)&mailbox, sizeof *mailbox));
+    memset(mailbox, 0, sizeof *mailbox);
+    EXPECT(pthread_create(&echoer, NULL, echo, NULL) == 0);
+    cudaGraphExec_t graphs[TRIP_KINDS];
+    for (enum trip kind = 0; kind < TRIP_KINDS; kind++)
+        graphs[kind] = capture_trips(self, kind);
+    struct comparison *times = comparison_create();
     for (int round = 0; round < rounds; round++) {
-        double floor = microseconds_a_trip(without);
-        comparison_add(&times, microseconds_a_trip(with), floor);
+        double each[TRIP_KINDS];
+        for (enum trip kind = 0; kind < TRIP_KINDS; kind++)
+            each[kind] = microseconds_a_trip(graphs[kind]);
+        comparison_add(times, each[WITH_EXCHANGE] - each[WITHOUT_EXCHANGE],
+                       each[BARE_TRIP] - each[EMPTY_KERNEL]);
     }
     EXPECT_OK(syncbn_check(self->group));
-    double whole = median(times.subject, rounds), kernels = median(times.floor, rounds);
-    printf("\nA forward pass of 2 x %d in a graph, with a peer on the host\n", TRIP_CHANNELS);
-    printf("with the exchange %.1f us, without it %.1f us: the round trip takes %.1f us\n", whole,
-           kernels, whole - kernels);
-    EXPECT_CUDA(cudaGraphExecDestroy(with));
-    EXPECT_CUDA(cudaGraphExecDestroy(without));
+    EXPECT(mailbox->answered == 2 * (uint64_t)rounds * trips && pthread_join(echoer, NULL) == 0);
+    comparison_finish(times,
+                      &(struct row){"GPU exchange in a graph", "256 channels, a peer on the host",
+                                    "a bare round trip through mapped memory", 1.3});
+    for (enum trip kind = 0; kind < TRIP_KINDS; kind++)
+        EXPECT_CUDA(cudaGraphExecDestroy(graphs[kind]));
+    EXPECT_CUDA(cudaFreeHost(mailbox));
 }
 
 int main(int argc, char **argv)

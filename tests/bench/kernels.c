@@ -42,8 +42,8 @@ static void measure(const struct rank *self, const struct memory *memory, const 
         EXPECT_OK(syncbn_backward(self->group, &layer, batch, &backward));
         comparison_add(times, (now_seconds() - started) * 1e6, floor * 1e6);
     }
-    comparison_finish(times, &(struct row){"CPU layer past the cache, forward and backward", BATCH_NAME(batch),
-                                           "a copy of 8 passes", 1.15});
+    comparison_finish(times, &(struct row){"CPU layer past the cache, forward and backward",
+                                           BATCH_NAME(batch), "a copy of 8 passes", 1.15});
 }
 
 static void measure_all(struct rank *self)

@@ -14,8 +14,8 @@ int main(int argc, char **argv)
     } parts[] = {{"exchange", bench_exchange},
                  {"figures", bench_figures},
                  {"scale", bench_scale},
-{"neighbours", bench_neighbours},
-{"kernels", bench_kernels},
+                 {"neighbours", bench_neighbours},
+                 {"kernels", bench_kernels},
                  {"service", bench_service},
                  {"coordinator", bench_coordinator},
                  /* Last, since they move this process to a network of its own. */
@@ -34,6 +34,7 @@ int main(int argc, char **argv)
         ran += chosen;
     }
     for (int i = 0; i < COUNT_OF(parts) && ran == 0; i++)
-        fprintf(stderr, "%s%s%s", i ? " " : "the parts are: ", parts[i].name, i + 1 < COUNT_OF(parts) ? "" : "\n");
+        fprintf(stderr, "%s%s%s", i ? " " : "the parts are: ", parts[i].name,
+                i + 1 < COUNT_OF(parts) ? "" : "\n");
     return daemon_finish(NULL) == 0 && succeeded && ran > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }

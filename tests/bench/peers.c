@@ -10,7 +10,8 @@
 #define MPI_SETTINGS                                                                               \
     "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 "              \
     "--mca plm_rsh_no_tree_spawn 1 --mca oob_tcp_if_include eth0 --mca btl_tcp_if_include eth0 "   \
-    "--mca pml ob1 --mca btl self,vader,tcp --mca btl_vader_eager_limit 16384 --mca coll_tuned_use_dynamic_rules 1"
+    "--mca pml ob1 --mca btl self,vader,tcp --mca btl_vader_eager_limit 16384 --mca "              \
+    "coll_tuned_use_dynamic_rules 1"
 
 static const struct {
     const char *name, *settings;
@@ -45,8 +46,10 @@ static json_t *run_one_way(const char *agent, int count, int each, int way)
     setenv("SYNCBN_GROUP", id, 1);
     for (int node = 0; node < count; node++)
         format_text(hosts + strlen(hosts), 32, ",node-%d:%d", node, each);
-    const char *row = count == 1 ? TEXT("Exchange '256 channels, %d ranks (%s)' 0.5", each, ways[way].name)
-                                 : TEXT("'Exchange across nodes' '%d nodes of %d ranks (%s)' 0.667", count, each, ways[way].name);
+    const char *row = count == 1
+                          ? TEXT("Exchange '256 channels, %d ranks (%s)' 0.5", each, ways[way].name)
+                          : TEXT("'Exchange across nodes' '%d nodes of %d ranks (%s)' 0.667", count,
+                                 each, ways[way].name);
     format_text(command, sizeof command,
                 "timeout 120 mpirun " MPI_SETTINGS " %s --mca plm_rsh_agent %s -x SYNCBN_GROUP "
                 "--host %s -n %d %s %s",
@@ -99,6 +102,7 @@ bool bench_mpi(void)
                         node + 1))
                    ->status == 0);
     cluster_start();
-    bool succeeded = measure(agent, 1, 4) && measure(agent, 1, 8) && measure(agent, 2, 2) && measure(agent, BENCH_NODES, 2);
+    bool succeeded = measure(agent, 1, 4) && measure(agent, 1, 8) && measure(agent, 2, 2) &&
+                     measure(agent, BENCH_NODES, 2);
     return cluster_finish(NULL) == 0 && succeeded;
 }

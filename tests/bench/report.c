@@ -40,8 +40,8 @@ static void summarize(json_t *row)
     double reach = fmin(0.98 / sqrt(count) + 0.5 / count, 0.5);
     json_object_set_new(own, "median", json_real(quantile(ours, count, 0.5)));
     json_object_set_new(other, "median", json_real(quantile(theirs, count, 0.5)));
-    json_object_update_new(row, json_pack("{sf sf sf}", "ratio", quantile(ratios, count, 0.5), "low",
-                                          quantile(ratios, count, 0.5 - reach), "high",
+    json_object_update_new(row, json_pack("{sf sf sf}", "ratio", quantile(ratios, count, 0.5),
+                                          "low", quantile(ratios, count, 0.5 - reach), "high",
                                           quantile(ratios, count, 0.5 + reach)));
 }
 
@@ -56,7 +56,8 @@ static void print_row(const json_t *row, const json_t *last)
            number(ours, "median"), number(ours, "p99"), number(theirs, "median"),
            number(theirs, "p99"), number(row, "ratio"), number(row, "low"), number(row, "high"));
     if (number(row, "target") > 0)
-        printf("   %.3g %s", number(row, "target"), verdict(number(row, "ratio"), number(row, "target")));
+        printf("   %.3g %s", number(row, "target"),
+               verdict(number(row, "ratio"), number(row, "target")));
     printf("\n");
 }
 

@@ -16,13 +16,14 @@ struct size {
     struct side *times;
 };
 
-enum milestone { MEASURED, RELEASED };
+enum milestone { MEASURED, RELEASED, MET };
 
 static void exchange_a_while(struct rank *self)
 {
     const struct size *size = self->job->argument;
     struct exchanger own = exchanger_create(self->group, size->channels);
-    side_measure(self->rank == 0 ? size->times : &comparison_create()->ours, 200, exchanger_reduce, &own);
+    side_measure(self->rank == 0 ? size->times : &comparison_create()->ours, 200, exchanger_reduce,
+                 &own);
     exchanger_free(&own);
     job_reach(self->job, MEASURED);
     job_await(self->job, RELEASED, 1);
@@ -53,9 +54,10 @@ bool bench_scale(void)
             memory[i][0] = measure_size(large);
             memory[i][1] = measure_size((struct size){RANKS, CHANNELS, &times->theirs});
         }
-        comparison_finish(times, &(struct row){"Exchange at ten times the size",
-                                               TEXT("%d channels, %d ranks", large.channels, large.ranks),
-                                               "2048 channels and 8 ranks", 10});
+        comparison_finish(times,
+                          &(struct row){"Exchange at ten times the size",
+                                        TEXT("%d channels, %d ranks", large.channels, large.ranks),
+                                        "2048 channels and 8 ranks", 10});
     }
     printf("The worker's memory is %.1f and %.1f times the %.1f MB of that\n",
            (double)memory[0][0] / (double)memory[0][1], (double)memory[1][0] / (double)memory[1][1],
@@ -71,7 +73,8 @@ static void compute(long steps)
 
 static long steps_a_microsecond;
 
-/* Trainers on every core, with a layer every so often. Alone, they exchange nothing. */
+/* Trainers on every core, with a layer every so often. Without the exchange they meet at a bare
+ * counter, since waiting for the slowest is not the worker's doing. */
 struct neighbourhood {
     int layer_microseconds;
     bool exchanges;
@@ -87,8 +90,11 @@ static void train(struct rank *self)
     double started = now_seconds();
     for (int layer = 0; layer < LAYERS_MICROSECONDS / setting->layer_microseconds; layer++) {
         compute(steps_a_microsecond * setting->layer_microseconds);
+        job_reach(self->job, MET);
         if (setting->exchanges)
             exchanger_reduce(&own);
+        while (sbn_load(&self->job->milestones[MET]) < (layer + 1) * self->job->size)
+            sched_yield();
     }
     self->job->numbers[self->rank] = (now_seconds() - started) * 1e6;
     exchanger_reduce(&own);
@@ -146,7 +152,7 @@ static double time_loaders(void)
 bool bench_neighbours(void)
 {
     enum { ROUNDS = 21, CALIBRATION = 50000000 };
-    const char *work = "Busy cores", *beside = "the same work with no exchange";
+    const char *work = "Busy cores", *beside = "the same work with no worker";
     double started = now_seconds();
     compute(CALIBRATION);
     steps_a_microsecond = lround(CALIBRATION / ((now_seconds() - started) * 1e6));
@@ -155,7 +161,8 @@ bool bench_neighbours(void)
         for (int round = 0; round < ROUNDS; round++)
             comparison_add(times, time_trainers((struct neighbourhood){gap, true}),
                            time_trainers((struct neighbourhood){gap, false}));
-        comparison_finish(times, &(struct row){work, TEXT("trainers, a layer every %d us", gap), beside, 1.05});
+        comparison_finish(
+            times, &(struct row){work, TEXT("trainers, a layer every %d us", gap), beside, 1.05});
     }
     struct comparison *times = comparison_create();
     for (int round = 0; round < ROUNDS; round++) {

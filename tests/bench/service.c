@@ -82,8 +82,8 @@ static bool measure_noticing(void)
             return false;
     }
     printf("\nFrom a rank's SIGKILL to its peer's error, over %d kills\n", KILLS);
-    printf("median %.2f ms, worst %.2f ms (target: under 100)  %s\n", quantile(milliseconds, KILLS, 0.5),
-           worst, verdict(worst, 100));
+    printf("median %.2f ms, worst %.2f ms (target: under 100)  %s\n",
+           quantile(milliseconds, KILLS, 0.5), worst, verdict(worst, 100));
     return true;
 }
 

@@ -5,7 +5,8 @@
 /* Those of ResNet-50. */
 static const struct {
     int channels, side;
-} shapes[] = {{64, 112}, {64, 56}, {256, 56}, {128, 56}, {128, 28}, {512, 28}, {256, 28}, {256, 14}, {1024, 14}, {512, 14}, {512, 7}, {SHAPE_MOST_CHANNELS, 7}};
+} shapes[] = {{64, 112}, {64, 56},  {256, 56},  {128, 56}, {128, 28}, {512, 28},
+              {256, 28}, {256, 14}, {1024, 14}, {512, 14}, {512, 7},  {SHAPE_MOST_CHANNELS, 7}};
 
 size_t batch_bytes(const syncbn_batch *batch)
 {
@@ -29,10 +30,9 @@ bool bench_batch(int index, size_t bytes, syncbn_batch *batch)
 const char *batch_name(const syncbn_batch *batch, char out[64])
 {
     static const char *const dtypes[] = {"", "fp32", "fp64", "fp16", "bf16"};
-    return format_text(out, 64, "%s, channels %s, %s", dtypes[batch->dtype],
-                       batch->layout ? "last" : "first",
-                       TEXT("%ldx%ldx%ld", (long)batch->sizes[1], (long)batch->sizes[2],
-                            (long)batch->sizes[3]));
+    return format_text(
+        out, 64, "%s, channels %s, %s", dtypes[batch->dtype], batch->layout ? "last" : "first",
+        TEXT("%ldx%ldx%ld", (long)batch->sizes[1], (long)batch->sizes[2], (long)batch->sizes[3]));
 }
 
 void fill_with_noise(void *memory, size_t bytes, syncbn_dtype dtype)

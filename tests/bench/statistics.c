@@ -71,10 +71,10 @@ static json_t *describe_side(const struct side *side)
 void comparison_finish(struct comparison *comparison, const struct row *row)
 {
     if (row) {
-        json_t *line = json_pack("{ss ss ss sf so so}", "work", row->work, "variant", row->variant,
-                                 "beside", row->beside, "target", row->target, "ours",
-                                 describe_side(&comparison->ours), "theirs",
-                                 describe_side(&comparison->theirs));
+        json_t *line =
+            json_pack("{ss ss ss sf so so}", "work", row->work, "variant", row->variant, "beside",
+                      row->beside, "target", row->target, "ours", describe_side(&comparison->ours),
+                      "theirs", describe_side(&comparison->theirs));
         json_dumpf(line, stdout, JSON_COMPACT | JSON_REAL_PRECISION(6));
         printf("\n");
         fflush(stdout);

@@ -23,7 +23,9 @@ static void measure(struct run *run)
 {
     const struct trial *trial = run->trial;
     int rank = syncbn_rank(run->group);
-    run->batch = (syncbn_batch){.dtype = trial->dtype ? trial->dtype : SYNCBN_FLOAT32,
+    run->batch = (syncbn_batch){.threads = trial->threads,
+                                .run_on_threads = trial->run_on_threads,
+                                .dtype = trial->dtype ? trial->dtype : SYNCBN_FLOAT32,
                                 .dims = trial->dims ? trial->dims : 2,
                                 .sizes = {trial->images[rank], trial->channels},
                                 .layout = trial->layout,

@@ -31,6 +31,8 @@ struct trial {
     enum storage storage[TRIAL_TENSORS];
     int lead[TRIAL_TENSORS];
     bool in_place; /* y is x, and grad_x is grad_y */
+    unsigned threads;
+    void (*run_on_threads)(void (*work)(void *), void *argument, unsigned count, unsigned zero);
 
     bool eval, without_group, relu, residual;
     bool no_weight, no_bias, no_running, no_grad_x, no_parameter_gradients;

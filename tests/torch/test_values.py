@@ -209,3 +209,18 @@ def test_a_published_run_on_uneven_batches(rank):
     )
     model.double()(torch.rand(len(x), 3, 24, 24).double() * (1 if rank else 100)).sum().backward()
     assert total(model[0].weight.grad).abs().max() < 1e-8
+
+
+@on_ranks(2)
+def test_no_result_depends_on_pytorchs_number_of_threads(rank):
+    for layout in (torch.contiguous_format, torch.channels_last):
+        x = torch.randn(2 + rank, 40, 31, 31).double().contiguous(memory_format=layout)
+        grad_y = torch.randn_like(x)
+        x.requires_grad_()
+        results = []
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            layer = SyncBatchNorm(40).double()
+            y = layer(x)
+            results.append([y, *torch.autograd.grad(y, [x, *layer.parameters()], grad_y)])
+        assert all(map(torch.equal, *results))

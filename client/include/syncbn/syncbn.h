@@ -207,6 +207,12 @@ typedef struct {
     syncbn_layout layout;           /* of the tensors that have no strides */
     syncbn_device device;
     void *stream; /* a cudaStream_t of the current device */
+
+    /* On the host, the kernels can use the caller's threads: `run_on_threads` has up to `count` of
+     * them call work(argument), and returns when they have. GOMP_parallel is such a function. No
+     * result depends on the number. */
+    unsigned threads;
+    void (*run_on_threads)(void (*work)(void *), void *argument, unsigned count, unsigned zero);
 } syncbn_batch;
 
 /* `strides` count elements, in the order of `sizes`. NULL means dense, in the batch's layout. */

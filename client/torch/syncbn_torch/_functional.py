@@ -6,13 +6,13 @@ part in the backward pass, and an output that would need none is made to depend 
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
 from . import _kernels, _operators, _second_order
-from ._kernels import Running
+from ._arguments import Running
 from ._session import ANCHOR, Link
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -29,27 +29,29 @@ class _BatchNorm(torch.autograd.Function):
         bias: Tensor | None,
         residual: Tensor | None,
         _anchor: Tensor | None,
-        settings: tuple[Link, Running, float, float, bool, bool],
+        call: tuple[Link, Running, tuple[bool, float, float], bool],
     ) -> Tensor:
-        link, running, momentum, eps, relu, wants = settings
-        y, saved = _kernels.forward(
-            link, x, weight, bias, residual, running, momentum, eps, relu, wants
-        )
-        ctx.save_for_backward(x, y if relu else None, weight, saved)
+        link, running, settings, wants = call
+        y, saved = _kernels.forward(link, x, weight, bias, residual, running, settings, wants)
+        ctx.save_for_backward(x, y if settings[0] else None, weight)
         typed = weight if weight is not None else bias if bias is not None else saved
-        ctx.settings = link, eps, typed.dtype
+        ctx.kept = link, saved, settings[1], typed.dtype
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Any:  # type: ignore[override]
-        link, eps, dtype = ctx.settings
-        x, gate, weight, saved = ctx.saved_tensors
+        link, saved, eps, dtype = ctx.kept
+        x, gate, weight = ctx.saved_tensors
         wanted = ctx.needs_input_grad
         if not torch.is_grad_enabled():
             grads = _kernels.backward(link, grad_y, x, gate, weight, saved, dtype, wanted)
             return (*grads, None, None)
         second = _second_order.backward(link, grad_y, x, gate, weight, saved, eps)
         return (*(grad if want else None for grad, want in zip(second, wanted)), None, None)
+
+
+# Function.apply only adds what torch.func needs, which cannot see into the library anyway.
+_apply: Callable[..., Tensor] = super(torch.autograd.Function, _BatchNorm).apply  # type: ignore[misc]
 
 
 def batch_norm(
@@ -81,16 +83,14 @@ def batch_norm(
                 old.copy_(new)
         return y  # type: ignore[no-any-return]
 
+    link.connect()
+    settings = relu, eps, momentum
     if not records:
-        return _kernels.forward(
-            link, x, weight, bias, residual, running, momentum, eps, relu, wants_backward=False
-        )[0]
+        return _kernels.forward(link, x, weight, bias, residual, running, settings, False)[0]
     if needs_gradient:
-        settings = link, running, momentum, eps, relu, True
-        return _BatchNorm.apply(x, weight, bias, residual, None, settings)  # type: ignore[no-any-return]
+        return _apply(x, weight, bias, residual, None, (link, running, settings, True))
     cannot_ask = x.is_cuda and torch.cuda.is_current_stream_capturing()
-    settings = link, running, momentum, eps, relu, cannot_ask
-    anchored: Tensor = _BatchNorm.apply(x, weight, bias, residual, ANCHOR, settings)
+    anchored = _apply(x, weight, bias, residual, ANCHOR, (link, running, settings, cannot_ask))
     return anchored if cannot_ask or _kernels.backward_is_wanted(link) else anchored.detach()
 
 

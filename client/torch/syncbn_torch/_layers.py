@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from . import _functional, _kernels, _replicas, _watchdog
-from ._kernels import Running
+from ._arguments import Running
 from ._library import CUMULATIVE, SyncBNError
 from ._scope import Scope
 from ._session import Link
@@ -155,7 +155,11 @@ class SyncBatchNorm(BatchNorm):
         return self._normalize_alone(input, z)
 
     def _synchronizes(self) -> bool:
-        return self.training and ("_is_replica" in self.__dict__ or self._link.scope.has_others())
+        return self.training and (
+            (not torch.compiler.is_compiling() and self._link.is_connected())
+            or "_is_replica" in self.__dict__
+            or self._link.scope.has_others()
+        )
 
     def _normalize_together(self, x: Tensor, z: Tensor | None) -> Tensor:
         try:
@@ -166,7 +170,13 @@ class SyncBatchNorm(BatchNorm):
             raise _kernels.refusal(self._link, error) from None
         running: Running = (None, None, None)
         if self.track_running_stats:
-            running = self.running_mean, self.running_var, self.num_batches_tracked
+            # A module's own way to an attribute takes ten times as long.
+            buffers = self._buffers
+            running = (
+                buffers["running_mean"],
+                buffers["running_var"],
+                buffers["num_batches_tracked"],
+            )
         momentum = CUMULATIVE if self.momentum is None else self.momentum
         if self.channel_last:
             x = x.movedim(-1, 1)

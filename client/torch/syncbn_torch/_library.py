@@ -62,7 +62,7 @@ BACKWARD_ARGS = struct.Struct("@13P")
 
 
 def batch_struct(dims: int) -> struct.Struct:
-    return struct.Struct(f"@ii{dims}q{8 * (MAX_DIMS - dims)}xiiPi0P")
+    return struct.Struct(f"@ii{dims}q{8 * (MAX_DIMS - dims)}xiiPIP")
 
 
 def _load() -> Any:
@@ -88,6 +88,13 @@ def _load() -> Any:
 
 
 library = _load()
+
+# PyTorch's own OpenMP team, so that no second pool competes with it.
+RUN_ON_THREADS = (
+    ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, c_void_p).value
+    if torch.backends.openmp.is_available()
+    else 0
+)
 
 
 def last_error(status: int) -> SyncBNError:

@@ -41,9 +41,9 @@ def _copies(tensors: Any) -> Any:
 def _forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     weight, bias, residual, _, *running, momentum, eps, relu, wants_backward, key = arguments
     updated = _copies(running)
-    results = _kernels.forward(
-        Link.by_key(key), x, weight, bias, residual, updated, momentum, eps, relu, wants_backward
-    )
+    link, settings = Link.by_key(key), (relu, eps, momentum)
+    link.connect()
+    results = _kernels.forward(link, x, weight, bias, residual, updated, settings, wants_backward)
     return results + _or_empty(x, updated)
 
 

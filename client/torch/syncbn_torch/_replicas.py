@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._kernels import Running
+from ._arguments import Running
 from ._library import BadInput, SyncBNError
 
 

@@ -25,6 +25,7 @@ from ._rendezvous import meet
 from ._scope import Scope
 
 _DEFAULT_TIMEOUT = 1800.0
+_world = dist.distributed_c10d._world
 
 
 class Session:
@@ -129,6 +130,7 @@ class Link:
     def __init__(self, scope: Scope, path: str) -> None:
         self.scope, self.path = scope, path
         self.session: Any = None
+        self.layer: Any = None  # as last packed
         # For an operator, which takes no Python objects.
         self.key = f"{path}/{next(self._numbers)}"
         self._by_key[self.key] = self
@@ -143,20 +145,21 @@ class Link:
             raise SyncBNError(message, "STATE")
         return cls._by_key[key]
 
-    def connect(self) -> Group:
-        session = self.session
-        if session is None or session.world() is not dist.group.WORLD:
-            session = self._enter()
-        return session.group  # type: ignore[no-any-return]
+    def is_connected(self) -> bool:
+        return self.session is not None and self.session.world() is (_world.default_pg or False)
 
-    def _enter(self) -> Session:
+    def connect(self) -> Group:
+        if not self.is_connected():
+            self._enter()
+        return self.group
+
+    def _enter(self) -> None:
         path = self.path or "SyncBatchNorm"
         session = session_for(self.scope, f'layer "{path}"')
         session.uses[path] += 1
         self.name = fit_name(f"{path}#{session.uses[path]}" if session.uses[path] > 1 else path)
         self.name_address: Any = ctypes.cast(ctypes.c_char_p(self.name), ctypes.c_void_p).value
-        self.session = session
-        return session
+        self.session, self.group, self.layer = session, session.group, None
 
 
 # Makes an output need a gradient where nothing else on this rank does.

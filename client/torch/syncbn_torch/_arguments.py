@@ -1,0 +1,128 @@
+"""Tensors, checked and packed as the library's structs. Small batches are bound by Python, so what
+does not change from call to call is kept."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, NamedTuple, Optional, Tuple
+
+import torch
+from torch import Tensor
+
+from ._library import DTYPES, LAYER, MAX_DIMS, RUN_ON_THREADS, BadInput, batch_struct
+
+# running_mean, running_var and num_batches_tracked
+Running = Tuple[Optional[Tensor], Optional[Tensor], Optional[Tensor]]
+
+_MOST_BATCHES = 4096
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{tuple(tensor.shape)} {tensor.dtype} on {tensor.device}"
+
+
+class Strides(NamedTuple):
+    address: int
+    values: tuple[int, ...]
+    array: Any
+
+
+def place_strides(tensor: Tensor) -> Strides:
+    array = (ctypes.c_int64 * tensor.dim())(*tensor.stride())
+    return Strides(ctypes.addressof(array), tensor.stride(), array)
+
+
+class Batch(NamedTuple):
+    packed: bytes
+    channels: int
+    gpu: int  # -1 for the host
+    of_input: Strides
+    of_outputs: Strides  # as empty_like makes them
+
+
+_batches: dict[Any, Batch] = {}
+
+
+def batch_of(x: Tensor) -> Batch:
+    gpu = x.get_device()
+    runner = torch.get_num_threads() if gpu < 0 else _stream_of(x, gpu)
+    key = x.shape, x.stride(), x.dtype, gpu, runner
+    return _batches.get(key) or _make_batch(x, key, gpu, runner)
+
+
+def _stream_of(x: Tensor, gpu: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(gpu) if x.is_cuda else -1
+
+
+def _make_batch(x: Tensor, key: Any, gpu: int, runner: int) -> Batch:
+    if x.dtype not in DTYPES or not (x.is_cpu or x.is_cuda) or not 2 <= x.dim() <= MAX_DIMS:
+        message = (
+            f"the input is {describe(x)}; it must have 2 to {MAX_DIMS} dimensions and a floating "
+            "dtype of 16 bits or more, on the CPU or CUDA"
+        )
+        raise BadInput(message)
+    where = (0, 0, runner, RUN_ON_THREADS) if gpu < 0 else (1, runner, 0, 0)
+    packed = batch_struct(x.dim()).pack(DTYPES[x.dtype], x.dim(), *x.shape, 0, *where)
+    if len(_batches) > _MOST_BATCHES:
+        _batches.clear()
+    strides = place_strides(x), place_strides(torch.empty_like(x))
+    batch = _batches[key] = Batch(packed, x.shape[1], gpu, *strides)
+    return batch
+
+
+def check_pair(
+    names: str, first: Tensor | None, second: Tensor | None, channels: int, device: torch.device
+) -> tuple[int, int, int]:
+    """The library cannot see how long they are. Returns their dtype and addresses."""
+    present = [tensor for tensor in (first, second) if tensor is not None]
+    for tensor in present:
+        if (
+            tensor.numel() != channels
+            or tensor.device != device
+            or tensor.dtype != present[0].dtype
+            or tensor.dtype not in DTYPES
+            or not tensor.is_contiguous()
+        ):
+            message = (
+                f"the input has {channels} channels on {device}, so {names} must be that long, "
+                f"there, contiguous and of one floating dtype; one is {describe(tensor)}"
+            )
+            raise BadInput(message)
+    return DTYPES[present[0].dtype] if present else 0, address_of(first), address_of(second)
+
+
+def address_of(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+class Layer(NamedTuple):
+    """It holds no tensor of the model's. `key` tells whether it still describes them."""
+
+    key: Any
+    packed: bytes
+    like_saved: Tensor
+
+
+def make_layer(
+    key: Any,
+    name_address: int,
+    x: Tensor,
+    parameters: tuple[Tensor | None, Tensor | None],
+    running: Running,
+    settings: tuple[bool, float, float],
+) -> Layer:
+    """`settings` are relu, eps and momentum."""
+    channels, (mean, variance, batches) = x.shape[1], running
+    if batches is not None and (
+        batches.dtype != torch.int64 or batches.device != x.device or batches.numel() != 1
+    ):
+        message = f"num_batches_tracked is {describe(batches)}; it must be one int64 on {x.device}"
+        raise BadInput(message)
+    packed = LAYER.pack(
+        *(name_address, channels, True, *settings),
+        *check_pair("weight and bias", *parameters, channels, x.device),
+        *check_pair("the running statistics", mean, variance, channels, x.device),
+        address_of(batches),
+    )
+    with torch.inference_mode(mode=False):
+        return Layer(key, packed, x.new_empty((2, channels), dtype=torch.float64))
