@@ -10,7 +10,8 @@ static sbn_status post_arrays(syncbn_group *group, const struct sbn_header *requ
     sbn_status status = sbn_exchange_begin(group, request, &slot);
     if (status)
         return status;
-    for (uint32_t array = 0; array < SBN_MAX_ARRAYS && array < request->arrays; array++)
+    for (uint32_t array = 0; array < SBN_MAX_ARRAYS && array < request->arrays && arrays[array];
+         array++)
         memcpy(sbn_array(slot, request->channels, array), arrays[array],
                request->channels * sizeof(double));
     sbn_exchange_post(group);

@@ -9,6 +9,7 @@
 
 #include <sched.h>
 #include <signal.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 struct size {
@@ -106,7 +107,7 @@ static int count_cores(void)
 {
     cpu_set_t cores;
     sched_getaffinity(0, sizeof cores, &cores);
-    return CPU_COUNT(&cores);
+    return MIN(CPU_COUNT(&cores), JOB_MAX_RANKS);
 }
 
 static double time_trainers(struct neighbourhood setting)
@@ -136,15 +137,16 @@ static void post_now_and_then(struct rank *self)
 static double time_loaders(void)
 {
     pid_t loaders[JOB_MAX_RANKS];
+    int cores = count_cores();
     double started = now_seconds();
-    for (int i = 0; i < count_cores(); i++) {
+    for (int i = 0; i < cores; i++) {
         loaders[i] = fork_child();
         if (loaders[i] == 0) {
             compute(steps_a_microsecond * LAYERS_MICROSECONDS);
             _exit(0);
         }
     }
-    for (int i = 0; i < count_cores(); i++)
+    for (int i = 0; i < cores; i++)
         EXPECT(wait_for_child(loaders[i]) == 0);
     return (now_seconds() - started) * 1e6;
 }

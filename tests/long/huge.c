@@ -85,11 +85,11 @@ static void run_batch(void **state)
     assert_true(run_job(1, run_huge, *state));
 }
 
-#define BATCH(name, layout, ...)                                                                   \
+#define BATCH(name, order, ...)                                                                    \
     {                                                                                              \
         name, run_batch, daemon_start, daemon_finish, &(syncbn_batch)                              \
         {                                                                                          \
-            SYNCBN_BFLOAT16, 3, {__VA_ARGS__}, layout, SYNCBN_HOST, NULL                           \
+            .dtype = SYNCBN_BFLOAT16, .dims = 3, .sizes = {__VA_ARGS__}, .layout = order           \
         }                                                                                          \
     }
 
