@@ -6,7 +6,14 @@
 
 #include <pthread.h>
 
-enum { MOST_THREADS = 7, DOCUMENTED_STACK = 384 << 10 };
+enum { MOST_THREADS = 7 };
+
+/* The documented size, except that AddressSanitizer's frames are far larger. */
+#ifdef __SANITIZE_ADDRESS__
+enum { STACK_BYTES = 8 << 20 };
+#else
+enum { STACK_BYTES = 384 << 10 };
+#endif
 
 static const struct placement *placement;
 static int teams;
@@ -30,7 +37,7 @@ static void run_on_new_threads(void (*function)(void *), void *argument, unsigne
     pthread_t threads[MOST_THREADS];
     pthread_attr_t attributes;
     EXPECT(count <= MOST_THREADS && zero == 0 && pthread_attr_init(&attributes) == 0);
-    EXPECT(pthread_attr_setstacksize(&attributes, DOCUMENTED_STACK) == 0);
+    EXPECT(pthread_attr_setstacksize(&attributes, STACK_BYTES) == 0);
     for (unsigned i = 0; i < count; i++)
         EXPECT(pthread_create(&threads[i], &attributes, do_work, &work) == 0);
     for (unsigned i = 0; i < count; i++)
