@@ -17,7 +17,7 @@ from oracle import (
     total,
     twins,
 )
-from ranks import failure_of, on_ranks
+from ranks import failure_of, on_ranks, run
 from syncbn_torch import SyncBatchNorm
 
 
@@ -224,3 +224,22 @@ def test_no_result_depends_on_pytorchs_number_of_threads(rank):
             y = layer(x)
             results.append([y, *torch.autograd.grad(y, [x, *layer.parameters()], grad_y)])
         assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("name", ["weight", "bias", "running_mean", "running_var"])
+@pytest.mark.parametrize("change", ["shorter", "retyped", "expanded"])
+def test_a_tensor_that_changes_at_the_same_address_is_checked_again(name, change):
+    def scenario(rank):
+        layer, x = SyncBatchNorm(4).requires_grad_(requires_grad=False), torch.randn(3, 4)
+        with torch.no_grad():
+            layer(x)
+            tensor = getattr(layer, name)
+            tensor.data = {
+                "shorter": tensor[:2],
+                "retyped": tensor.view(torch.float16)[:4],
+                "expanded": tensor[:1].expand(4),
+            }[change]
+            with pytest.raises(syncbn_torch.SyncBNError, match="must be that long"):
+                layer(x)
+
+    run(2, scenario)

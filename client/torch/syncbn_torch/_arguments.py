@@ -95,6 +95,13 @@ def address_of(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def identity_of(tensor: Tensor | None) -> tuple[int, torch.dtype, int, bool] | None:
+    """What `make_layer` relies on. An address alone may come to hold another tensor."""
+    if tensor is None:
+        return None
+    return tensor.data_ptr(), tensor.dtype, tensor.numel(), tensor.is_contiguous()
+
+
 class Layer(NamedTuple):
     """It holds no tensor of the model's. `key` tells whether it still describes them."""
 

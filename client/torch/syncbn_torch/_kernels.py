@@ -16,6 +16,7 @@ from ._arguments import (
     batch_of,
     check_pair,
     describe,
+    identity_of,
     make_layer,
     place_strides,
 )
@@ -56,11 +57,11 @@ def forward(
             batch.channels,
             batch.gpu,
             settings,
-            weight is None or (weight.data_ptr(), weight.dtype, weight.numel()),
-            bias is None or bias.data_ptr(),
-            mean is None or (mean.data_ptr(), mean.dtype, mean.numel()),
-            variance is None or variance.data_ptr(),
-            batches is None or batches.data_ptr(),
+            identity_of(weight),
+            identity_of(bias),
+            identity_of(mean),
+            identity_of(variance),
+            identity_of(batches),
         )
         layer = link.layer
         if layer is None or layer.key != key:
