@@ -32,14 +32,17 @@ static bool is_released(const struct rank *self)
     return votes > 0;
 }
 
-/* The job's numbers say who dawdles. */
+/* The job's numbers say who dawdles. On a machine so busy that the step itself takes longer than
+ * 5 ms, ranks that wait for a core really are later than that, so the delay grows with the step. */
 static void train_slowly(struct rank *self)
 {
+    double resumed = now_seconds();
     do {
         for (int layer = 0; layer < 12; layer++) {
             if (layer == 7 && self->job->numbers[self->rank] > 0)
-                sleep_seconds(0.005);
+                sleep_seconds(fmax(0.005, fmin(now_seconds() - resumed, 0.5)));
             EXPECT_OK(simple_reduce(self->group, TEXT("layer%d", layer)));
+            resumed = layer == 7 ? now_seconds() : resumed;
         }
     } while (!is_released(self));
 }

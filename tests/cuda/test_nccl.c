@@ -58,8 +58,7 @@ static void run_layers_and_lose_a_worker(struct rank *self)
         if (self->rank == 0 && seed == 2) {
             json_t *group = node_group(0);
             EXPECT(strcmp(json_text(group, "ranks/0/mode"), "gpu-host-waits") == 0);
-            EXPECT(json_number(group, "worker_pid") > 0 &&
-                   kill((pid_t)json_number(group, "worker_pid"), SIGKILL) == 0);
+            kill_and_await((pid_t)json_number(group, "worker_pid"));
         }
     }
 }

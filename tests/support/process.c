@@ -8,12 +8,14 @@
 #include <grp.h>
 #include <libgen.h>
 #include <limits.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -100,6 +102,14 @@ const char *read_proc(pid_t pid, const char *name)
     if (file)
         fclose(file);
     return text;
+}
+
+void kill_and_await(pid_t pid)
+{
+    struct pollfd process = {.fd = (int)syscall(SYS_pidfd_open, pid, 0), .events = POLLIN};
+    EXPECT(process.fd >= 0 && kill(pid, SIGKILL) == 0);
+    EXPECT(TEMP_FAILURE_RETRY(poll(&process, 1, -1)) == 1);
+    close(process.fd);
 }
 
 void freeze(pid_t pid)

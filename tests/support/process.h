@@ -37,6 +37,9 @@ const struct outcome *run_program(const char *const *arguments);
 /* Stops a process, and returns once it has stopped. */
 void freeze(pid_t pid);
 
+/* Kills a process that need not be a child, and returns once it has closed its files. */
+void kill_and_await(pid_t pid);
+
 /* False for a zombie too. */
 bool is_alive(pid_t pid);
 bool is_asleep(pid_t pid);

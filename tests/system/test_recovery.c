@@ -214,7 +214,7 @@ static void count_from_high_up(struct rank *self)
     EXPECT(!raw_join(&client, self->job->id, self->rank, 2));
     for (int step = 1; step <= 6; step++) {
         if (self->rank == 0 && step % 2)
-            EXPECT(kill(running_worker(), SIGKILL) == 0);
+            kill_and_await(running_worker());
         sbn_request_slot(client.segment, start + step)->payload[0] = step;
         EXPECT(raw_exchange(&client, &sums) && client.segment->reply.payload[0] == 2 * step);
     }
@@ -269,7 +269,7 @@ static int be_a_rank_that_kills_its_daemon(void)
     for (int step = 0; step < 4; step++) {
         workload_step(group, step, 0);
         if (syncbn_rank(group) == 0)
-            EXPECT(kill((pid_t)json_number(daemon_status(), "pid"), SIGKILL) == 0);
+            kill_and_await((pid_t)json_number(daemon_status(), "pid"));
     }
     syncbn_leave(group);
     return EXIT_SUCCESS;

@@ -7,6 +7,7 @@ import inspect
 import multiprocessing
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -39,6 +40,12 @@ def until(look, seconds=30):
 def syncbnctl(*arguments):
     command = [PROGRAMS / "syncbnctl", *arguments]
     return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def kill_daemon(daemon):
+    """Until it is gone, it may still take a connection."""
+    os.kill(daemon["pid"], signal.SIGKILL)
+    until(lambda: not Path(f"/proc/{daemon['pid']}").exists())
 
 
 def has_ended(socket):

@@ -2,8 +2,6 @@
 
 import copy
 import json
-import os
-import signal
 
 import pytest
 import torch
@@ -12,14 +10,14 @@ from torch.distributed.algorithms.join import Join
 
 import syncbn_torch
 from oracle import assert_near, assert_same_everywhere, batches, small_network
-from ranks import failure_of, on_ranks, syncbnctl
+from ranks import failure_of, kill_daemon, on_ranks, syncbnctl
 
 EPOCHS = [[0, 3, 1], [3, 1, 2], [0, 0, 0], [2, 2, 2]]
 
 
 def kill_the_daemon():
     status = syncbnctl("status", "--json", "--socket", syncbn_torch.daemon_socket())
-    os.kill(json.loads(status.stdout)["pid"], signal.SIGKILL)
+    kill_daemon(json.loads(status.stdout))
 
 
 @pytest.mark.parametrize("broadcasts", [False, True])

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import syncbn_torch
-from ranks import failure_of, forking, has_ended, init, on_ranks, run, syncbnctl, until
+from ranks import failure_of, forking, has_ended, init, kill_daemon, on_ranks, run, syncbnctl, until
 from syncbn_torch import SyncBatchNorm, _daemons
 
 STORE = "tcp://10.77.0.1:29500"
@@ -103,7 +103,7 @@ def test_private_daemons_listen_only_where_the_job_does(nodes, interface, networ
         assert syncbnctl("status").stdout.count(f"pid {daemon['pid']},") == 1
 
         dist.barrier()
-        os.kill(daemon["pid"], signal.SIGKILL)
+        kill_daemon(daemon)
         assert mean_of_ranks(rank) == 0.5
         assert own_daemon()["cluster"]["listen"] == ours[0]
         dist.barrier()
