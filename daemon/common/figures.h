@@ -6,7 +6,7 @@
 
 #include <stdbool.h>
 
-enum { LATENCY_BUCKETS = 14, COSTLY_LAYERS = 8 };
+enum { LATENCY_BUCKETS = 14, LAYER_SETS = 128, LAYERS_PER_SET = 8 };
 
 static const uint64_t latency_bounds[LATENCY_BUCKETS] = {
     5000,    10000,    25000,     50000,      100000,          250000,           1000000,
@@ -28,6 +28,10 @@ struct costly_layer {
     struct sbn_header request;
 };
 
+struct layer_weight {
+    uint64_t key, weight;
+};
+
 /* A request that held an infinity or a NaN. */
 struct non_finite {
     uint64_t sequence; /* 0 for none */
@@ -40,8 +44,12 @@ enum { DIRECTIONS = 2 };
 
 struct figures {
     struct counts counts;
-    struct costly_layer costly[COSTLY_LAYERS];
+    struct costly_layer costliest;
     struct non_finite non_finite[DIRECTIONS]; /* ranks are counted within the node */
+
+    /* Only the worker reads these. */
+    uint64_t faded_in; /* a period of the clock */
+    struct layer_weight layers[LAYER_SETS][LAYERS_PER_SET];
 };
 
 /* Keeps the earlier, and of one exchange the lower rank. Returns whether `kept` has changed. */

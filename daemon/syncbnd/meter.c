@@ -94,10 +94,7 @@ void meter_answer(struct group *group, uint64_t round, uint64_t now)
         double share = (double)(reading.waited_ns[i] - meter->older.waited_ns[i]) / span;
         tally.shares[i] = meter->shares[i] = (uint16_t)(MIN(share, 1) * WHOLE_SHARE);
     }
-    const struct costly_layer *layers = worker_board(group->shift.worker)->worker.figures.costly;
-    for (int i = 0; i < COSTLY_LAYERS; i++)
-        if (sbn_load(&layers[i].weight) > tally.costly.weight)
-            tally.costly = layers[i];
+    tally.costly = worker_board(group->shift.worker)->worker.figures.costliest;
     send_tally(group, &tally);
     if (round % ROUNDS_PER_READING == 0) {
         meter->older = meter->newer;

@@ -4,6 +4,7 @@
 #include "proto/merge.h"
 
 #include <sys/param.h>
+#include <uthash.h>
 
 /* Shorter waits are not worth comparing names for. */
 #define COSTLY_FROM (SBN_MILLISECOND / 10)
@@ -38,23 +39,43 @@ bool tally_values(const struct hub *hub, const struct partial *total)
     return false;
 }
 
-/* The Space-Saving algorithm of Metwally, Agrawal and El Abbadi: a newcomer takes over the lightest
- * place with its weight, so a layer with more than an eighth of all waiting is never lost. */
-static void blame_layer(struct costly_layer *layers, const struct sbn_header *request,
-                        uint64_t latency, uint64_t now)
+static void fade(struct figures *figures, uint64_t now)
 {
-    static uint64_t period;
-    uint64_t halvings = MIN((now >> FADE_BIT) - period, 63);
-    period = now >> FADE_BIT;
-    struct costly_layer *own = NULL, *lightest = layers;
-    for (struct costly_layer *layer = layers; layer < layers + COSTLY_LAYERS; layer++) {
-        layer->weight >>= halvings;
+    uint64_t halvings = MIN((now >> FADE_BIT) - figures->faded_in, 63);
+    if (halvings == 0)
+        return;
+    figures->faded_in = now >> FADE_BIT;
+    sbn_store(&figures->costliest.weight, figures->costliest.weight >> halvings);
+    for (int set = 0; set < LAYER_SETS; set++)
+        for (int place = 0; place < LAYERS_PER_SET; place++)
+            figures->layers[set][place].weight >>= halvings;
+}
+
+/* In a full set, a newcomer takes the lightest layer's place. */
+static uint64_t *weight_of(struct figures *figures, const struct sbn_header *request)
+{
+    unsigned hash;
+    HASH_VALUE(request->layer, request->layer_length, hash);
+    uint64_t key = (uint64_t)hash * 2 + (request->operation == SBN_OP_SUMS);
+    struct layer_weight *set = figures->layers[key % LAYER_SETS], *lightest = set;
+    for (struct layer_weight *layer = set; layer < set + LAYERS_PER_SET; layer++) {
+        if (layer->key == key)
+            return &layer->weight;
         lightest = layer->weight < lightest->weight ? layer : lightest;
-        own = sbn_headers_agree(&layer->request, request) ? layer : own;
     }
-    if (!own)
-        memcpy(&(own = lightest)->request, request, sbn_header_size(request));
-    count(&own->weight, latency);
+    *lightest = (struct layer_weight){key, 0};
+    return &lightest->weight;
+}
+
+static void blame_layer(struct figures *figures, const struct sbn_header *request, uint64_t latency,
+                        uint64_t now)
+{
+    fade(figures, now);
+    uint64_t weight = *weight_of(figures, request) += latency;
+    if (weight <= figures->costliest.weight)
+        return;
+    memcpy(&figures->costliest.request, request, sbn_header_size(request));
+    sbn_store(&figures->costliest.weight, weight);
 }
 
 void tally_times(const struct hub *hub, uint64_t now)
@@ -75,5 +96,5 @@ void tally_times(const struct hub *hub, uint64_t now)
     count(&counts->latencies[bucket], 1);
     count(&counts->latency_ns, latency);
     if (latency >= COSTLY_FROM && first->request.operation != SBN_OP_SIT_OUT)
-        blame_layer(figures->costly, &first->request, latency, now);
+        blame_layer(figures, &first->request, latency, now);
 }
