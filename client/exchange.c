@@ -91,10 +91,10 @@ void sbn_exchange_post(syncbn_group *group)
 
 sbn_status sbn_exchange_await(syncbn_group *group, uint64_t sequence, uint64_t deadline)
 {
-    bool polls = sbn_should_poll(&group->crowding);
-    while (
-        !sbn_await_reply(group->segment, sequence, sbn_group_next_look(group, deadline), polls)) {
-        polls = false;
+    if (sbn_should_poll(&group->crowding) &&
+        sbn_poll_for_reply(group->segment, sequence, &group->backoff))
+        return SBN_OK;
+    while (!sbn_await_reply(group->segment, sequence, sbn_group_next_look(group, deadline))) {
         if (sbn_is_broken(group->segment))
             return sbn_load(&group->segment->worker.replied) == sequence ? SBN_OK
                                                                          : sbn_group_failure(group);

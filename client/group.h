@@ -3,6 +3,7 @@
 
 #include "client/crowding.h"
 #include "client/error.h"
+#include "proto/backoff.h"
 #include "proto/clock.h"
 #include "proto/endpoint.h"
 #include "proto/segment.h"
@@ -41,6 +42,7 @@ struct syncbn_group {
         uint64_t deadline;
     } pending;
     struct sbn_crowding crowding;
+    struct sbn_backoff backoff;
 
     bool abandoned;           /* set once, by any thread */
     struct sbn_error failure; /* the first that a call returned */

@@ -12,8 +12,6 @@
 /* Sleeping costs tens of microseconds, which is lost in a wait longer than this. */
 #define RANK_POLLS_FOR (1 * SBN_MILLISECOND)
 
-enum { FIRST_TURNS = 8 };
-
 static void ring_if_asleep(const struct sbn_segment *segment, int doorbell)
 {
     if (sbn_load(&segment->worker.sleeps))
@@ -88,24 +86,29 @@ static void sleep_for_news(struct sbn_segment *segment, uint64_t sequence, uint6
     sbn_store(&segment->rank.sleeps, 0);
 }
 
-bool sbn_await_reply(struct sbn_segment *segment, uint64_t sequence, uint64_t deadline, bool polls)
+bool sbn_poll_for_reply(struct sbn_segment *segment, uint64_t sequence, struct sbn_backoff *backoff)
 {
-    /* Most replies come before a look at the clock would pay. */
-    for (int turn = 0; polls && turn < FIRST_TURNS; turn++) {
-        if (has_reply(segment, sequence))
-            return true;
+    uint64_t began = sbn_now(), now = began;
+    sbn_store(&segment->rank.waits_since, began);
+    while (!has_reply(segment, sequence)) {
+        if (sbn_backs_off(backoff, now) || now - began >= RANK_POLLS_FOR)
+            return false;
+        uint64_t yielded_at = now;
         sched_yield();
+        now = sbn_now();
+        sbn_note_yield(backoff, now - yielded_at, SBN_LOST_SLICE, now);
     }
-    uint64_t poll_until = polls ? sbn_now() + RANK_POLLS_FOR : 0;
+    return true;
+}
+
+bool sbn_await_reply(struct sbn_segment *segment, uint64_t sequence, uint64_t deadline)
+{
     while (!has_reply(segment, sequence)) {
         uint64_t now = sbn_now();
         /* The reply may have come between the two looks. */
         if (sbn_is_broken(segment) || now >= deadline)
             return has_reply(segment, sequence);
-        if (now < poll_until)
-            sched_yield();
-        else
-            sleep_for_news(segment, sequence, deadline - now);
+        sleep_for_news(segment, sequence, deadline - now);
     }
     return true;
 }

@@ -6,6 +6,7 @@
  * a sleeper. So no wake-up is lost, and none is paid for while both are awake. */
 #pragma once
 
+#include "proto/backoff.h"
 #include "proto/segment.h"
 
 #include <stdbool.h>
@@ -28,9 +29,13 @@ void sbn_abandon(struct sbn_segment *segment, const struct sbn_error *why, int d
 /* Whether the rank or its GPU has given the group up. */
 bool sbn_is_broken(const struct sbn_segment *segment);
 
-/* Returns true when the reply is there, and false when the group is broken or the deadline has
- * passed. A reply that was published before a failure counts. */
-bool sbn_await_reply(struct sbn_segment *segment, uint64_t sequence, uint64_t deadline, bool polls);
+/* Polls for about a millisecond at most. Returns whether the reply is there. */
+bool sbn_poll_for_reply(struct sbn_segment *segment, uint64_t sequence,
+                        struct sbn_backoff *backoff);
+
+/* Sleeps. Returns true when the reply is there, and false when the group is broken or the deadline
+ * has passed. A reply that was published before a failure counts. */
+bool sbn_await_reply(struct sbn_segment *segment, uint64_t sequence, uint64_t deadline);
 
 /* The worker's side. */
 

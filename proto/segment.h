@@ -80,6 +80,7 @@ struct sbn_segment {
         uint32_t sleeps;        /* on `wakeups` */
         uint32_t abandoned;     /* `abandonment` is set: the group has failed for this rank */
         uint32_t gpu_timed_out; /* the GPU */
+        uint64_t waits_since;   /* for its last reply; only a hint for polling */
     } rank;
 
     /* Writer: the worker that holds the file's POSIX lock. */

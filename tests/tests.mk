@@ -27,7 +27,7 @@ $(BUILD)/tests/unit-%: $(BUILD)/obj/tests/unit/test_%.o $(KERNELS) $(DAEMON_COMM
 
 $(BUILD)/tests/unit-gate: $(BUILD)/obj/daemon/worker/gate.o
 $(BUILD)/tests/unit-tally: $(BUILD)/obj/daemon/worker/tally.o
-$(BUILD)/tests/unit-handshake: $(call objects,$(patsubst %,daemon/worker/%.c,loop link exchange reporter hub tally))
+$(BUILD)/tests/unit-handshake: $(call objects,$(patsubst %,daemon/worker/%.c,loop polling link exchange reporter hub tally))
 
 SYSTEM_TESTS :=  $(call programs_in,system,system)
 $(BUILD)/tests/system-confinement: $(call objects,$(wildcard daemon/worker/confine_*.c))

@@ -223,3 +223,16 @@ bool hub_expects_silent_posts(const struct hub *hub)
             return true;
     return false;
 }
+
+uint64_t hub_all_wait_since(const struct hub *hub)
+{
+    uint64_t last = 0;
+    for (int rank = 0; rank < hub->size; rank++) {
+        const struct sbn_segment *segment = hub->segments[rank];
+        if (sbn_load(&segment->rank.posted) < hub->sequence)
+            return SBN_NEVER;
+        uint64_t since = sbn_load(&segment->rank.waits_since);
+        last = MAX(last, since);
+    }
+    return last;
+}

@@ -58,7 +58,7 @@ uint64_t raw_post(struct raw_client *client, const struct sbn_header *header)
 
 bool raw_exchange(struct raw_client *client, const struct sbn_header *header)
 {
-    return sbn_await_reply(client->segment, raw_post(client, header), sbn_now() + PATIENCE, true);
+    return sbn_await_reply(client->segment, raw_post(client, header), sbn_now() + PATIENCE);
 }
 
 void raw_close(struct raw_client *client)

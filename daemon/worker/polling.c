@@ -1,0 +1,58 @@
+#include "daemon/worker/polling.h"
+
+#include <sys/param.h>
+
+#define MICROSECOND (SBN_MILLISECOND / 1000)
+
+#define POLL_FOR_HOSTS (1 * SBN_MILLISECOND)
+#define POLL_FOR_GPUS (10 * SBN_MILLISECOND)
+
+/* Beside a wait this long, a sleep costs little. */
+#define A_WHILE (40 * MICROSECOND)
+
+/* A poller counts as busy, so the scheduler may pack two data loaders on one core to leave it
+ * another. A rest now and then lets one of them come. */
+#define REST_EVERY (10 * SBN_MILLISECOND)
+#define POLL_BEFORE_A_REST (200 * MICROSECOND)
+
+/* Between these, a nap adds under 1% to the silence before it. */
+#define SHORTEST_NAP (30 * MICROSECOND)
+#define LONGEST_NAP (25 * SBN_MILLISECOND)
+enum { NAPS_PER_SILENCE = 128 };
+
+void polling_note_news(struct polling *polling, uint64_t now)
+{
+    polling->last_news = now;
+    polling->has_yielded = false;
+}
+
+void polling_note_yield(struct polling *polling, uint64_t length, uint64_t needed_for, uint64_t now)
+{
+    polling->has_yielded = true;
+    sbn_note_yield(&polling->sharing, length, A_WHILE, now);
+    sbn_note_yield(&polling->blocking, MIN(length, needed_for), SBN_LOST_SLICE, now);
+}
+
+bool polling_goes_on(const struct polling *polling, struct prospect prospect, uint64_t now)
+{
+    if (sbn_backs_off(&polling->blocking, now))
+        return false;
+    if (!polling->has_yielded)
+        return true;
+    uint64_t silence = now - polling->last_news;
+    if (prospect.awaits != AWAITS_NETWORK) {
+        /* A rank on this core hands it back when it posts, so one yield does. If that returns at
+         * once, the two are in different control groups, and more would only take the rank's time.
+         */
+        if (!prospect.from_a_gpu && sbn_backs_off(&polling->sharing, now))
+            return prospect.awaits == AWAITS_OTHER_POSTS && silence < A_WHILE;
+        if (now >= polling->slept_at + REST_EVERY)
+            return silence < POLL_BEFORE_A_REST;
+    }
+    return silence < (prospect.from_a_gpu ? POLL_FOR_GPUS : POLL_FOR_HOSTS);
+}
+
+uint64_t polling_nap(const struct polling *polling, uint64_t now)
+{
+    return MIN(MAX((now - polling->last_news) / NAPS_PER_SILENCE, SHORTEST_NAP), LONGEST_NAP);
+}

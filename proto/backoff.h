@@ -1,0 +1,44 @@
+/* Keeps a poller from a mistake that it has just made, for ranks and workers alike.
+ *
+ * Among pollers that share a core, a yield is the cheapest way to take turns. But a thread that
+ * computes, such as a data loader or a spinning OpenMP thread, keeps the core for its whole time
+ * slice: milliseconds, in every exchange. So a long yield starts a pause, which grows while they
+ * keep coming. */
+#pragma once
+
+#include "proto/clock.h"
+
+#include <stdbool.h>
+
+/* Less than any time slice, and more than a round among pollers. */
+#define SBN_LOST_SLICE (SBN_MILLISECOND / 5)
+
+#define SBN_SHORTEST_PAUSE (2 * SBN_MILLISECOND)
+#define SBN_LONGEST_PAUSE (512 * SBN_MILLISECOND)
+
+/* Start it from zeros. */
+struct sbn_backoff {
+    uint64_t until, pause;
+    uint64_t calm; /* time in short yields since the last long one */
+};
+
+static inline bool sbn_backs_off(const struct sbn_backoff *backoff, uint64_t now)
+{
+    return now < backoff->until;
+}
+
+static inline void sbn_note_yield(struct sbn_backoff *backoff, uint64_t length, uint64_t too_long,
+                                  uint64_t now)
+{
+    if (length < too_long) {
+        backoff->calm += length;
+        return;
+    }
+    /* One that is lost among the short ones was an interrupt, or a passing kernel thread. */
+    if (backoff->pause == 0 || backoff->calm > 4 * length)
+        backoff->pause = SBN_SHORTEST_PAUSE;
+    else if (backoff->pause < SBN_LONGEST_PAUSE)
+        backoff->pause *= 4;
+    backoff->until = now + backoff->pause;
+    backoff->calm = 0;
+}
