@@ -11,7 +11,7 @@
 #include <stdbool.h>
 
 /* Less than any time slice, and more than a round among pollers. */
-#define SBN_LOST_SLICE (SBN_MILLISECOND / 5)
+#define SBN_LOST_SLICE (SBN_MILLISECOND / 2)
 
 #define SBN_SHORTEST_PAUSE (2 * SBN_MILLISECOND)
 #define SBN_LONGEST_PAUSE (512 * SBN_MILLISECOND)
@@ -19,7 +19,7 @@
 /* Start it from zeros. */
 struct sbn_backoff {
     uint64_t until, pause;
-    uint64_t calm; /* time in short yields since the last long one */
+    uint64_t calm; /* time in harmless yields since the last costly one */
 };
 
 static inline bool sbn_backs_off(const struct sbn_backoff *backoff, uint64_t now)
@@ -27,14 +27,14 @@ static inline bool sbn_backs_off(const struct sbn_backoff *backoff, uint64_t now
     return now < backoff->until;
 }
 
-static inline void sbn_note_yield(struct sbn_backoff *backoff, uint64_t length, uint64_t too_long,
+static inline void sbn_note_yield(struct sbn_backoff *backoff, uint64_t length, bool is_costly,
                                   uint64_t now)
 {
-    if (length < too_long) {
+    if (!is_costly) {
         backoff->calm += length;
         return;
     }
-    /* One that is lost among the short ones was an interrupt, or a passing kernel thread. */
+    /* One that is lost among the others was an interrupt, or a passing kernel thread. */
     if (backoff->pause == 0 || backoff->calm > 4 * length)
         backoff->pause = SBN_SHORTEST_PAUSE;
     else if (backoff->pause < SBN_LONGEST_PAUSE)

@@ -4,6 +4,7 @@
 #include <stdint.h>
 #include <time.h>
 
+#define SBN_MICROSECOND UINT64_C(1000)
 #define SBN_MILLISECOND UINT64_C(1000000)
 #define SBN_SECOND UINT64_C(1000000000)
 #define SBN_NEVER UINT64_MAX

@@ -96,7 +96,7 @@ bool sbn_poll_for_reply(struct sbn_segment *segment, uint64_t sequence, struct s
         uint64_t yielded_at = now;
         sched_yield();
         now = sbn_now();
-        sbn_note_yield(backoff, now - yielded_at, SBN_LOST_SLICE, now);
+        sbn_note_yield(backoff, now - yielded_at, now - yielded_at >= SBN_LOST_SLICE, now);
     }
     return true;
 }

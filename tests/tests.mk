@@ -26,6 +26,7 @@ $(BUILD)/tests/unit-%: $(BUILD)/obj/tests/unit/test_%.o $(KERNELS) $(DAEMON_COMM
 	$(call link,$(TEST_LIBS))
 
 $(BUILD)/tests/unit-gate: $(BUILD)/obj/daemon/worker/gate.o
+$(BUILD)/tests/unit-polling: $(BUILD)/obj/daemon/worker/polling.o
 $(BUILD)/tests/unit-tally: $(BUILD)/obj/daemon/worker/tally.o
 $(BUILD)/tests/unit-handshake: $(call objects,$(patsubst %,daemon/worker/%.c,loop polling link exchange reporter hub tally))
 

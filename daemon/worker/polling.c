@@ -2,21 +2,19 @@
 
 #include <sys/param.h>
 
-#define MICROSECOND (SBN_MILLISECOND / 1000)
-
 #define POLL_FOR_HOSTS (1 * SBN_MILLISECOND)
 #define POLL_FOR_GPUS (10 * SBN_MILLISECOND)
 
 /* Beside a wait this long, a sleep costs little. */
-#define A_WHILE (40 * MICROSECOND)
+#define A_WHILE (40 * SBN_MICROSECOND)
 
 /* A poller counts as busy, so the scheduler may pack two data loaders on one core to leave it
  * another. A rest now and then lets one of them come. */
 #define REST_EVERY (10 * SBN_MILLISECOND)
-#define POLL_BEFORE_A_REST (200 * MICROSECOND)
+#define POLL_BEFORE_A_REST (200 * SBN_MICROSECOND)
 
 /* Between these, a nap adds under 1% to the silence before it. */
-#define SHORTEST_NAP (30 * MICROSECOND)
+#define SHORTEST_NAP (30 * SBN_MICROSECOND)
 #define LONGEST_NAP (25 * SBN_MILLISECOND)
 enum { NAPS_PER_SILENCE = 128 };
 
@@ -29,8 +27,8 @@ void polling_note_news(struct polling *polling, uint64_t now)
 void polling_note_yield(struct polling *polling, uint64_t length, uint64_t needed_for, uint64_t now)
 {
     polling->has_yielded = true;
-    sbn_note_yield(&polling->sharing, length, A_WHILE, now);
-    sbn_note_yield(&polling->blocking, MIN(length, needed_for), SBN_LOST_SLICE, now);
+    sbn_note_yield(&polling->sharing, length, length >= A_WHILE, now);
+    sbn_note_yield(&polling->blocking, length, MIN(length, needed_for) >= SBN_LOST_SLICE, now);
 }
 
 bool polling_goes_on(const struct polling *polling, struct prospect prospect, uint64_t now)

@@ -55,7 +55,9 @@ static json_t *run_one_way(const char *agent, int count, int each, int way)
                 "--host %s -n %d %s %s",
                 ways[way].settings, agent, hosts + 1, count * each, built("tests/bench-mpi"), row);
     const struct outcome *outcome = RUN(agent, "node-0", command);
-    json_t *result = outcome->status == 0 ? json_loads(outcome->output, 0, NULL) : NULL;
+    /* mpirun may print warnings around it. */
+    const char *line = outcome->status == 0 ? strstr(outcome->output, "{\"work\"") : NULL;
+    json_t *result = line ? json_loads(line, JSON_DISABLE_EOF_CHECK, NULL) : NULL;
     if (!result)
         fputs(outcome->output, stderr);
     return result;
