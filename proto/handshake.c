@@ -90,6 +90,7 @@ bool sbn_poll_for_reply(struct sbn_segment *segment, uint64_t sequence, struct s
 {
     uint64_t began = sbn_now(), now = began;
     sbn_store(&segment->rank.waits_since, began);
+    sbn_store(&segment->rank.cpu, sched_getcpu());
     while (!has_reply(segment, sequence)) {
         if (sbn_backs_off(backoff, now) || now - began >= RANK_POLLS_FOR)
             return false;

@@ -80,7 +80,10 @@ struct sbn_segment {
         uint32_t sleeps;        /* on `wakeups` */
         uint32_t abandoned;     /* `abandonment` is set: the group has failed for this rank */
         uint32_t gpu_timed_out; /* the GPU */
-        uint64_t waits_since;   /* for its last reply; only a hint for polling */
+
+        /* When and where it last began to poll. Only hints for the worker's own polling. */
+        uint64_t waits_since;
+        int32_t cpu;
     } rank;
 
     /* Writer: the worker that holds the file's POSIX lock. */

@@ -14,15 +14,15 @@
 
 /* By name, since not every processor has all of them. */
 static const char serving[] =
-    "brk clock_getres clock_gettime clock_nanosleep close exit exit_group futex getpid getrandom "
-    "gettid gettimeofday madvise mmap mprotect mremap munmap nanosleep ppoll read recvfrom "
-    "restart_syscall rt_sigaction rt_sigprocmask rt_sigreturn sched_yield sendto sigaltstack write "
-    "writev";
+    "brk clock_getres clock_gettime clock_nanosleep close exit exit_group futex getcpu getpid "
+    "getrandom gettid gettimeofday madvise mmap mprotect mremap munmap nanosleep ppoll "
+    "read recvfrom restart_syscall rt_sigaction rt_sigprocmask rt_sigreturn sched_yield sendto "
+    "sigaltstack write writev";
 
 static const char networking[] =
     "accept4 access bind capget connect dup dup2 dup3 epoll_create epoll_create1 epoll_ctl "
     "epoll_pwait epoll_wait eventfd2 faccessat faccessat2 fallocate fstat fstatfs ftruncate "
-    "get_mempolicy getcpu getcwd getdents64 getegid geteuid getgid getpeername getppid "
+    "get_mempolicy getcwd getdents64 getegid geteuid getgid getpeername getppid "
     "getpriority getresgid getresuid getrlimit getrusage getsockname getsockopt getuid listen "
     "lseek lstat mbind membarrier memfd_create mincore mlock munlock newfstatat pipe "
     "pipe2 poll prctl pread64 pselect6 pwrite64 readlink readlinkat readv recvmmsg recvmsg rseq "

@@ -236,3 +236,11 @@ uint64_t hub_all_wait_since(const struct hub *hub)
     }
     return last;
 }
+
+bool hub_has_rank_on(const struct hub *hub, int cpu)
+{
+    for (int rank = 0; rank < hub->size; rank++)
+        if (sbn_load(&hub->segments[rank]->rank.cpu) == cpu)
+            return true;
+    return false;
+}

@@ -40,5 +40,6 @@ bool hub_reply(struct hub *hub, struct partial *total);
 void hub_announce_sleep(struct hub *hub, bool sleeps);
 bool hub_expects_silent_posts(const struct hub *hub);
 
-/* By the ranks' own word, so only a hint. SBN_NEVER if one has yet to post. */
+/* By the ranks' own word, so only hints. The time is SBN_NEVER if one has yet to post. */
 uint64_t hub_all_wait_since(const struct hub *hub);
+bool hub_has_rank_on(const struct hub *hub, int cpu);

@@ -30,7 +30,8 @@ static struct prospect look_ahead(const struct exchange *exchange)
     return (struct prospect){exchange->stage == STAGE_CROSSING ? AWAITS_NETWORK
                              : exchange->hub->posted           ? AWAITS_OTHER_POSTS
                                                                : AWAITS_FIRST_POST,
-                             hub_expects_silent_posts(exchange->hub)};
+                             hub_expects_silent_posts(exchange->hub),
+                             hub_has_rank_on(exchange->hub, sched_getcpu())};
 }
 
 static uint64_t yield(struct loop *loop, struct prospect prospect, uint64_t began)

@@ -42,7 +42,7 @@ bool polling_goes_on(const struct polling *polling, struct prospect prospect, ui
         /* A rank on this core hands it back when it posts, so one yield does. If that returns at
          * once, the two are in different control groups, and more would only take the rank's time.
          */
-        if (!prospect.from_a_gpu && sbn_backs_off(&polling->sharing, now))
+        if (prospect.beside_a_rank && !prospect.from_a_gpu && sbn_backs_off(&polling->sharing, now))
             return prospect.awaits == AWAITS_OTHER_POSTS && silence < A_WHILE;
         if (now >= polling->slept_at + REST_EVERY)
             return silence < POLL_BEFORE_A_REST;

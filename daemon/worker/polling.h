@@ -3,10 +3,11 @@
 
 #include "proto/backoff.h"
 
-/* What may come next. */
+/* What may come next, and where the worker waits for it. */
 struct prospect {
     enum { AWAITS_FIRST_POST, AWAITS_OTHER_POSTS, AWAITS_NETWORK } awaits;
-    bool from_a_gpu; /* which cannot ring the doorbell */
+    bool from_a_gpu;    /* which cannot ring the doorbell */
+    bool beside_a_rank; /* on the same core */
 };
 
 /* Start it from zeros. */

@@ -4,9 +4,9 @@
 
 #define SLICE (4 * SBN_MILLISECOND)
 
-static const struct prospect from_hosts = {AWAITS_FIRST_POST, false};
-static const struct prospect from_a_gpu = {AWAITS_FIRST_POST, true};
-static const struct prospect from_the_network = {AWAITS_NETWORK, false};
+static const struct prospect from_hosts = {AWAITS_FIRST_POST, false, true};
+static const struct prospect from_a_gpu = {AWAITS_FIRST_POST, true, true};
+static const struct prospect from_the_network = {AWAITS_NETWORK, false, true};
 
 static struct polling polling;
 static uint64_t now;
@@ -45,6 +45,7 @@ static void beside_a_rank_it_yields_once(void **state)
 {
     yield(SLICE, SBN_MICROSECOND);
     assert_int_equal(yields_until_sleep(from_hosts), 1);
+    assert_int_equal(yields_until_sleep((struct prospect){.beside_a_rank = false}), 1000);
     assert_int_equal(yields_until_sleep(from_the_network), 1000);
     assert_int_equal(yields_until_sleep(from_a_gpu), 10000);
 }
