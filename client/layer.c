@@ -2,25 +2,13 @@
 #include "client/environment.h"
 #include "client/exchange.h"
 #include "client/gpu.h"
+#include "kernels/cpu/channels.h"
 #include "kernels/cpu/passes.h"
 
 syncbn_layer syncbn_layer_init(const char *name, size_t channels)
 {
     return (syncbn_layer){
         .name = name, .channels = channels, .training = true, .eps = 1e-5, .momentum = 0.1};
-}
-
-static void store_statistics(const struct sbn_layer *layer, struct sbn_slot *reply)
-{
-    uint32_t channels = layer->tensors.channels;
-    const double *mean = sbn_array(reply, channels, SBN_MEAN);
-    const double *invstd = sbn_array(reply, channels, SBN_INVSTD);
-    const double *variance = sbn_array(reply, channels, SBN_VARIANCE);
-    struct sbn_update update = sbn_update_of(layer, reply->header.count);
-    for (int c = 0; c < layer->tensors.channels; c++)
-        sbn_store_statistics(layer, update, c, mean[c], invstd[c], variance[c]);
-    if (layer->batches)
-        ++*layer->batches;
 }
 
 /* The kernels work in the segment itself. */
@@ -50,7 +38,9 @@ static sbn_status train_on_host(syncbn_group *group, struct sbn_cpu cpu,
         sbn_cpu_transform(cpu, layer, sbn_array(reply, channels, SBN_SUM),
                           sbn_array(reply, channels, SBN_DOT), reply->header.count);
     } else {
-        store_statistics(layer, reply);
+        sbn_keep_statistics(layer, reply->header.count, sbn_array(reply, channels, SBN_MEAN),
+                            sbn_array(reply, channels, SBN_INVSTD),
+                            sbn_array(reply, channels, SBN_VARIANCE));
         sbn_cpu_transform(cpu, layer, NULL, NULL, 0);
     }
     return SBN_OK;

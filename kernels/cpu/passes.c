@@ -1,5 +1,6 @@
 #include "kernels/cpu/passes.h"
 
+#include "kernels/cpu/channels.h"
 #include "kernels/cpu/short_planes.h"
 #include "kernels/cpu/strided.h"
 #include "proto/atomic.h"
@@ -77,8 +78,8 @@ static void reduce_task(const struct sbn_task *task, void *context)
         memcpy(pass->sum + first, sum, channels * sizeof *sum);
         memcpy(pass->dot + first, dot, channels * sizeof *dot);
     }
-    for (int c = 0; c < channels && pass->layer->backward; c++)
-        sbn_store_parameter_gradients(pass->layer, first + c, (struct sbn_sums){sum[c], dot[c]});
+    if (pass->layer->backward)
+        sbn_keep_parameter_gradients(pass->layer, first, channels, sum, dot);
 }
 
 static void run_reduction(struct sbn_cpu cpu, const struct sbn_layer *layer, const double *center,
@@ -113,8 +114,7 @@ void sbn_cpu_backward_sums(struct sbn_cpu cpu, const struct sbn_layer *layer, do
 struct transformation {
     const struct sbn_cpu_kernels *kernels;
     const struct sbn_layer *layer;
-    const double *total_sum, *total_dot;
-    double per_value; /* 0 if there are no totals */
+    struct sbn_totals totals;
 };
 
 static void transform_task(const struct sbn_task *task, void *context)
@@ -123,13 +123,7 @@ static void transform_task(const struct sbn_task *task, void *context)
     const struct sbn_layer *layer = pass->layer;
     struct sbn_tensors tile = task->tensors;
     struct sbn_affine affine[SBN_TILE_CHANNELS];
-    for (int c = 0, channel = task->first_channel; c < tile.channels; c++, channel++) {
-        struct sbn_sums means = {0, 0};
-        if (pass->per_value > 0)
-            means = (struct sbn_sums){pass->total_sum[channel] * pass->per_value,
-                                      pass->total_dot[channel] * pass->per_value};
-        affine[c] = sbn_affine_of(layer, channel, means);
-    }
+    sbn_work_out_affines(layer, task->first_channel, tile.channels, pass->totals, affine);
     if (!sbn_transform_reads_x(layer))
         tile.views[SBN_X].data = NULL;
     enum route route = route_of(pass->kernels, &tile);
@@ -144,8 +138,8 @@ static void transform_task(const struct sbn_task *task, void *context)
 void sbn_cpu_transform(struct sbn_cpu cpu, const struct sbn_layer *layer, const double *total_sum,
                        const double *total_dot, uint64_t total_count)
 {
-    struct transformation pass = {cpu.kernels, layer, total_sum, total_dot,
-                                  total_count ? 1 / (double)total_count : 0};
+    struct transformation pass = {
+        cpu.kernels, layer, {total_sum, total_dot, total_count ? 1 / (double)total_count : 0}};
     if (sbn_needs_transform(layer))
         sbn_run_tasks(&layer->tensors, false, cpu.threads, transform_task, &pass);
 }

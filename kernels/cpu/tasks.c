@@ -6,7 +6,7 @@
 
 enum {
     /* Less is not worth waking a thread for. */
-    LEAST_TASK_BYTES = 128 << 10,
+    LEAST_TASK_BYTES = 64 << 10,
     /* Each piece sets up tables for all its channels. */
     LEAST_PIECE_VALUES = 256,
     MOST_PIECES = 64,

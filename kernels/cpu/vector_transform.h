@@ -108,17 +108,37 @@ INLINE void set_lane(enum sbn_dtype dtype, words *vector, int lane, double value
         memcpy((char *)vector + lane * sizeof narrow, &narrow, sizeof narrow);
 }
 
-INLINE void fill_table(enum sbn_dtype dtype, const struct sbn_affine *affine, int channels,
+/* On its own, so that the compiler makes it a few permutations. */
+INLINE void set_lanes(enum sbn_dtype dtype, struct coefficients *restrict to,
+                      const struct sbn_affine *restrict affine)
+{
+    for (int lane = 0; lane < value_lanes(dtype); lane++) {
+        set_lane(dtype, &to->center, lane, affine[lane].center);
+        set_lane(dtype, &to->scale, lane, affine[lane].scale);
+        set_lane(dtype, &to->offset, lane, affine[lane].offset);
+        set_lane(dtype, &to->gain, lane, affine[lane].gain);
+    }
+}
+
+static void fill_table(enum sbn_dtype dtype, const struct sbn_affine *affine, int channels,
                        int columns, struct coefficients *table)
 {
-    for (int column = 0, channel = 0; column < columns; column += value_lanes(dtype), table++) {
-        for (int lane = 0; lane < value_lanes(dtype); lane++) {
-            set_lane(dtype, &table->center, lane, affine[channel].center);
-            set_lane(dtype, &table->scale, lane, affine[channel].scale);
-            set_lane(dtype, &table->offset, lane, affine[channel].offset);
-            set_lane(dtype, &table->gain, lane, affine[channel].gain);
-            channel = channel + 1 < channels ? channel + 1 : 0;
+    const int lanes = value_lanes(dtype);
+    for (int column = 0; column < columns; column += lanes, table++) {
+        const int first = column % channels;
+        const struct sbn_affine *from = affine + first;
+        struct sbn_affine wrapped[FLOAT_LANES];
+        if (first + lanes > channels) {
+            for (int lane = 0, channel = first; lane < lanes; lane++) {
+                wrapped[lane] = affine[channel];
+                channel = channel + 1 < channels ? channel + 1 : 0;
+            }
+            from = wrapped;
         }
+        if (dtype == SBN_FLOAT64)
+            set_lanes(SBN_FLOAT64, table, from);
+        else
+            set_lanes(SBN_FLOAT32, table, from);
     }
 }
 

@@ -1,0 +1,10 @@
+/* For loops over channels, which the compiler vectorizes. */
+#pragma once
+
+/* Wider vectors give the same bits, as each channel is on its own. ThreadSanitizer would instrument
+ * the choice among them, which runs before it has started. */
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
+#define WIDEST_VECTORS __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define WIDEST_VECTORS
+#endif
