@@ -11,6 +11,9 @@ static void check_id(const char *id)
         return;
     sbn_id_name(id, name);
     sbn_id_derive(derived, id, (const uint64_t[2]){0}, true);
+    HOLDS(!sbn_id_is_probe(derived));
+    if (sbn_id_is_probe(id))
+        sbn_id_make_probe(derived);
     HOLDS(strlen(id) < SBN_ID_MAX && sbn_id_equal(id, derived) && strstr(id, name));
     HOLDS(strcmp(SBN_PRINTABLE(id), id) == 0);
 }
