@@ -1,7 +1,7 @@
 #include "kernels/cpu/short_planes.h"
 
-/* With fewer images, setting up the columns costs more than it saves. */
-enum { LONGEST_PLANE = 127, FEWEST_IMAGES = 16 };
+/* With longer planes or fewer images, setting up the columns costs more than it saves. */
+enum { MOST_PLANE_BYTES = 192, FEWEST_IMAGES = 16 };
 
 /* Of each image at a time. More would push the tables out of the L1 cache. */
 enum { PIECE_BYTES = 4096 };
@@ -9,7 +9,8 @@ _Static_assert(PIECE_BYTES / 2 <= SBN_TILE_CHANNELS, "a piece's columns fit a ti
 
 bool sbn_has_short_planes(const struct sbn_tensors *tensors)
 {
-    if (tensors->arrangement != SBN_PLANES || tensors->sizes[0] > LONGEST_PLANE ||
+    if (tensors->arrangement != SBN_PLANES ||
+        tensors->sizes[0] * sbn_dtype_size(tensors->dtype) > MOST_PLANE_BYTES ||
         tensors->sizes[1] < FEWEST_IMAGES)
         return false;
     for (int role = 0; role < SBN_ROLES; role++)

@@ -111,26 +111,33 @@ INLINE struct folding fold_rows(const struct sbn_tensors *tensors)
                             (int)(tensors->count % fold) * tensors->channels};
 }
 
-/* The processor's own prefetching loses the thread where rows have gaps between them, as a tile's
- * do. So each tensor is fetched a few rows ahead, by this many bytes. */
+/* How many bytes ahead each tensor is fetched. */
 struct lookahead {
     int64_t of[SBN_ROLES];
 };
 
+/* Where values follow each other. The end of a plane or row stalls the loads that would run ahead,
+ * and more than this would push a wide row's tables out of the L1 cache. */
+enum { CLOSE_AHEAD = 2048 };
+
+static const struct lookahead along_planes = {
+    {CLOSE_AHEAD, CLOSE_AHEAD, CLOSE_AHEAD, CLOSE_AHEAD, CLOSE_AHEAD}};
+
+/* The processor's own prefetching loses the thread where rows have gaps between them, as a tile's
+ * do. Those are fetched a few rows ahead. */
 INLINE struct lookahead look_ahead(const struct sbn_tensors *tensors, enum sbn_dtype dtype,
                                    struct folding folding)
 {
     enum { BYTES_IN_FLIGHT = 6144 };
     int rows = (BYTES_IN_FLIGHT - 1) / (folding.columns * sbn_dtype_size(dtype)) + 1;
     struct lookahead ahead;
-    for (int role = 0; role < SBN_ROLES; role++)
+    for (int role = 0; role < SBN_ROLES; role++) {
+        int64_t stride = tensors->views[role].strides[0] * folding.fold;
         ahead.of[role] =
-            tensors->views[role].strides[0] * folding.fold * rows * sbn_dtype_size(dtype);
+            stride == folding.columns ? CLOSE_AHEAD : stride * rows * sbn_dtype_size(dtype);
+    }
     return ahead;
 }
-
-/* Planes follow each other, but the end of each stalls the loads that would run ahead. */
-static const struct lookahead along_planes = {{2048, 2048, 2048, 2048, 2048}};
 
 /* The address may be outside the tensor, which does a prefetch no harm. */
 INLINE void prefetch(enum sbn_dtype dtype, const struct line *row, const struct lookahead *ahead,

@@ -403,7 +403,7 @@ static void each_tensor_may_have_its_own_strides(struct rank *self)
 
 static void many_short_planes_work_in_every_form(struct rank *self)
 {
-    static const int lengths[] = {2, 49, 127, 128};
+    static const int lengths[] = {2, 23, 47, 49, 96, 97};
     FOR_EACH_DTYPE (dtype) {
         for (int i = 0; i < COUNT_OF(lengths); i++) {
             struct trial trial = {.dtype = dtype,
