@@ -43,14 +43,16 @@ static void cut(struct plan *plan, bool reduces, int worth, int threads)
 {
     const struct sbn_tensors *tensors = plan->tensors;
     int64_t length = MAX(tensors->sizes[plan->axis], 1), pieces = 1;
+    int narrowest = narrowest_block(tensors);
+    /* Where the channels cannot be shared out, even short pieces are better than one. */
+    int64_t most = MAX(tensors->count / LEAST_PIECE_VALUES, narrowest >= tensors->channels ? 2 : 1);
     if (tensors->arrangement != SBN_PLANES || tensors->channels < MANY_PLANES)
-        pieces = MIN(MIN(worth, length), MIN(tensors->count / LEAST_PIECE_VALUES, MOST_PIECES));
+        pieces = MIN(MIN(worth, length), MIN(most, MOST_PIECES));
     if (!reduces)
         pieces = MIN(pieces, threads);
     plan->span = divide_up(length, MAX(pieces, 1));
     plan->pieces = (int)divide_up(length, plan->span);
 
-    int narrowest = narrowest_block(tensors);
     int64_t block = divide_up(tensors->channels, divide_up(threads, plan->pieces));
     plan->block = (int)MIN(divide_up(block, narrowest) * narrowest, SBN_TILE_CHANNELS);
     plan->tasks = (int)divide_up(tensors->channels, plan->block) * plan->pieces;

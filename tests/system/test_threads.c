@@ -67,6 +67,7 @@ static const struct trial trials[] = {
     SHAPE(301, 19, 9, .dtype = SYNCBN_FLOAT64),
     SHAPE(3, 5, 3501, .dtype = SYNCBN_FLOAT64, .layout = SYNCBN_CHANNELS_LAST),
     SHAPE(3, 67, 263, .dtype = SYNCBN_FLOAT64, .layout = SYNCBN_CHANNELS_LAST, .eval = true),
+    SHAPE(1, 129, 131, .dtype = SYNCBN_FLOAT64, .layout = SYNCBN_CHANNELS_LAST),
     SHAPE(2, 1301, 21, .dtype = SYNCBN_FLOAT64, .layout = SYNCBN_CHANNELS_LAST, .relu = true),
     SHAPE(5, 9, 1201, .dtype = SYNCBN_FLOAT64,
           .storage = {[X] = EVERY_OTHER, [GRAD_Y] = FLIPPED, [Y] = OTHER_LAYOUT}),
