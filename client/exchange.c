@@ -92,7 +92,7 @@ void sbn_exchange_post(syncbn_group *group)
 sbn_status sbn_exchange_await(syncbn_group *group, uint64_t sequence, uint64_t deadline)
 {
     if (sbn_should_poll(&group->crowding) &&
-        sbn_poll_for_reply(group->segment, sequence, &group->backoff))
+        sbn_poll_for_reply(group->segment, sequence, group->node_ranks, &group->backoff))
         return SBN_OK;
     while (!sbn_await_reply(group->segment, sequence, sbn_group_next_look(group, deadline))) {
         if (sbn_is_broken(group->segment))

@@ -41,6 +41,7 @@ struct syncbn_group {
         uint64_t sequence;
         uint64_t deadline;
     } pending;
+    int node_ranks; /* on this rank's node */
     struct sbn_crowding crowding;
     struct sbn_backoff backoff;
 

@@ -74,8 +74,10 @@ sbn_status sbn_group_join(syncbn_group **result, const struct sbn_join *join,
         free_group(group);
         return error->status;
     }
+    const uint16_t *nodes = group->segment->node_of_rank;
     for (int rank = 0; rank < join->size; rank++)
-        group->crowding.matters |= group->segment->node_of_rank[rank] != 0;
+        group->node_ranks += nodes[rank] == nodes[join->rank];
+    group->crowding.matters = group->node_ranks < join->size;
     *result = group;
     return SBN_OK;
 }

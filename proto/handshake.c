@@ -6,6 +6,7 @@
 #include <linux/futex.h>
 #include <sched.h>
 #include <sys/eventfd.h>
+#include <sys/param.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -86,8 +87,11 @@ static void sleep_for_news(struct sbn_segment *segment, uint64_t sequence, uint6
     sbn_store(&segment->rank.sleeps, 0);
 }
 
-bool sbn_poll_for_reply(struct sbn_segment *segment, uint64_t sequence, struct sbn_backoff *backoff)
+bool sbn_poll_for_reply(struct sbn_segment *segment, uint64_t sequence, int node_ranks,
+                        struct sbn_backoff *backoff)
 {
+    /* A round among very many pollers is as long as a slice, and no loss. */
+    uint64_t lost_slice = MAX(SBN_LOST_SLICE, node_ranks * (25 * SBN_MICROSECOND));
     uint64_t began = sbn_now(), now = began;
     sbn_store(&segment->rank.waits_since, began);
     sbn_store(&segment->rank.cpu, sched_getcpu());
@@ -97,7 +101,7 @@ bool sbn_poll_for_reply(struct sbn_segment *segment, uint64_t sequence, struct s
         uint64_t yielded_at = now;
         sched_yield();
         now = sbn_now();
-        sbn_note_yield(backoff, now - yielded_at, now - yielded_at >= SBN_LOST_SLICE, now);
+        sbn_note_yield(backoff, now - yielded_at, now - yielded_at >= lost_slice, now);
     }
     return true;
 }

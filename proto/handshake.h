@@ -30,7 +30,7 @@ void sbn_abandon(struct sbn_segment *segment, const struct sbn_error *why, int d
 bool sbn_is_broken(const struct sbn_segment *segment);
 
 /* Polls for about a millisecond at most. Returns whether the reply is there. */
-bool sbn_poll_for_reply(struct sbn_segment *segment, uint64_t sequence,
+bool sbn_poll_for_reply(struct sbn_segment *segment, uint64_t sequence, int node_ranks,
                         struct sbn_backoff *backoff);
 
 /* Sleeps. Returns true when the reply is there, and false when the group is broken or the deadline

@@ -41,7 +41,7 @@ static bool exchange(int rank, uint64_t sequence)
     sbn_post(segment, sequence, WORKER_DOORBELL);
     /* A lost wake-up would show only as a reply that is there when the wait runs out. */
     uint64_t deadline = sbn_now() + 60 * SBN_SECOND;
-    bool right = sbn_poll_for_reply(segment, sequence, &(struct sbn_backoff){0}) ||
+    bool right = sbn_poll_for_reply(segment, sequence, RANKS, &(struct sbn_backoff){0}) ||
                  (sbn_await_reply(segment, sequence, deadline) && sbn_now() < deadline);
     for (int c = 0; c < CHANNELS; c++)
         right = right && segment->reply.payload[c] == (double)((sequence + c) * ((1 << RANKS) - 1));
