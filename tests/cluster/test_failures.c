@@ -181,8 +181,11 @@ static void wait_for_rank_two(struct rank *self)
 {
     if (self->rank == 2)
         job_await(self->job, DONE, 2);
-    EXPECT_ERROR(simple_reduce(self->group, "head.bn"), SYNCBN_ERR_TIMEOUT, "ranks 0-1 waited 3 s",
-                 RANK_ON(self->job, 2, 2));
+    syncbn_status status = simple_reduce(self->group, "head.bn");
+    /* Until the verdict reaches its node, the late rank can still get the right total. */
+    if (self->rank == 2 && status == SYNCBN_OK)
+        status = simple_reduce(self->group, "head.bn");
+    EXPECT_ERROR(status, SYNCBN_ERR_TIMEOUT, "ranks 0-1 waited 3 s", RANK_ON(self->job, 2, 2));
     expect_same_sentence(self, 3);
 }
 
