@@ -7,8 +7,6 @@ enum { CROWDED_AFTER = 4, SLEEPS_PER_TRY = 1000 };
 
 bool sbn_should_poll(struct sbn_crowding *crowding)
 {
-    if (!crowding->matters)
-        return true;
     if (crowding->sleeps_left > 0) {
         crowding->sleeps_left--;
         return false;
@@ -18,6 +16,6 @@ bool sbn_should_poll(struct sbn_crowding *crowding)
     crowding->streak = usage.ru_nivcsw != crowding->displacements ? crowding->streak + 1 : 0;
     crowding->displacements = usage.ru_nivcsw;
     if (crowding->streak == CROWDED_AFTER)
-        *crowding = (struct sbn_crowding){.matters = true, .sleeps_left = SLEEPS_PER_TRY};
+        *crowding = (struct sbn_crowding){.sleeps_left = SLEEPS_PER_TRY};
     return true;
 }

@@ -1,4 +1,4 @@
-/* Whether a rank should poll for its reply.
+/* Whether a rank of a group that spans nodes should poll for its reply.
  *
  * Across nodes a worker has tens of microseconds of work in each exchange. A fair scheduler lets it
  * have those only once every rank on its core has polled for as long. So there, a rank that shares
@@ -9,7 +9,6 @@
 
 /* Start it from zeros. */
 struct sbn_crowding {
-    bool matters;
     long displacements; /* by other threads, so far */
     int streak;         /* of waits with one since the last */
     int sleeps_left;

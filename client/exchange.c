@@ -91,7 +91,8 @@ void sbn_exchange_post(syncbn_group *group)
 
 sbn_status sbn_exchange_await(syncbn_group *group, uint64_t sequence, uint64_t deadline)
 {
-    if (sbn_should_poll(&group->crowding) &&
+    bool spans_nodes = group->node_ranks < group->join.size;
+    if ((!spans_nodes || sbn_should_poll(&group->crowding)) &&
         sbn_poll_for_reply(group->segment, sequence, group->node_ranks, &group->backoff))
         return SBN_OK;
     while (!sbn_await_reply(group->segment, sequence, sbn_group_next_look(group, deadline))) {

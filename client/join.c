@@ -77,7 +77,6 @@ sbn_status sbn_group_join(syncbn_group **result, const struct sbn_join *join,
     const uint16_t *nodes = group->segment->node_of_rank;
     for (int rank = 0; rank < join->size; rank++)
         group->node_ranks += nodes[rank] == nodes[join->rank];
-    group->crowding.matters = group->node_ranks < join->size;
     *result = group;
     return SBN_OK;
 }

@@ -1,5 +1,8 @@
-/* For loops over channels, which the compiler vectorizes. */
+/* Marks for the functions of vectorized loops. */
 #pragma once
+
+/* So that constants select their code, and in the caller's instruction set. */
+#define INLINE static inline __attribute__((always_inline))
 
 /* Wider vectors give the same bits, as each channel is on its own. ThreadSanitizer would instrument
  * the choice among them, which runs before it has started. */

@@ -2,8 +2,6 @@
 
 #include "proto/vectors.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
 /* Calls function(layer, ...). For the usual layer, the compiler gets a copy of which it knows
  * enough to leave no branch in a loop. Backward has no running statistics. */
 #define WITH_KNOWN_TYPES(function, layer, ...)                                                     \

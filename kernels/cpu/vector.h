@@ -6,8 +6,7 @@
 #pragma once
 
 #include "kernels/cpu/variants.h"
-
-#define INLINE static inline __attribute__((always_inline))
+#include "proto/vectors.h"
 
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef double doubles __attribute__((vector_size(VECTOR_BYTES)));

@@ -1,6 +1,7 @@
 /* syncbn_reduce beside a bare hub process that adds the ranks' sums and squares in shared memory,
  * with everyone yielding. The same rank processes use the two in turn. */
 #include "proto/atomic.h"
+#include "proto/vectors.h"
 #include "tests/bench/bench.h"
 #include "tests/bench/exchanger.h"
 #include "tests/support/daemon.h"
@@ -36,11 +37,7 @@ static void await_number(const struct mailbox *mailbox, uint64_t sequence)
 }
 
 /* With the same vectors as the worker. */
-#ifdef __x86_64__
-__attribute__((target_clones("avx512f", "avx2", "default")))
-#endif
-static void
-add_into(double *restrict total, const double *restrict part)
+WIDEST_VECTORS static void add_into(double *restrict total, const double *restrict part)
 {
     for (int first = 0; first < 2 * channels; first += BLOCK)
         for (int i = 0; i < BLOCK; i++)
@@ -94,10 +91,7 @@ static bool measure(int size)
     hub = mmap(NULL, sizeof *hub, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     EXPECT(hub != MAP_FAILED);
     result = comparison_create();
-    pthread_barrierattr_t shared;
-    pthread_barrierattr_init(&shared);
-    pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
-    pthread_barrier_init(&hub->round, &shared, size + 1);
+    share_barrier(&hub->round, size + 1);
     pid_t server = fork_child();
     if (server == 0) {
         serve(size);

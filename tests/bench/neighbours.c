@@ -136,10 +136,7 @@ static void prepare(void)
     barrier =
         mmap(NULL, sizeof *barrier, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     EXPECT(barrier != MAP_FAILED);
-    pthread_barrierattr_t shared;
-    pthread_barrierattr_init(&shared);
-    pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
-    pthread_barrier_init(barrier, &shared, count_cores());
+    share_barrier(barrier, count_cores());
 }
 
 bool bench_neighbours(void)

@@ -104,6 +104,14 @@ const char *read_proc(pid_t pid, const char *name)
     return text;
 }
 
+void share_barrier(pthread_barrier_t *barrier, int processes)
+{
+    pthread_barrierattr_t shared;
+    pthread_barrierattr_init(&shared);
+    pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
+    pthread_barrier_init(barrier, &shared, processes);
+}
+
 void kill_and_await(pid_t pid)
 {
     struct pollfd process = {.fd = (int)syscall(SYS_pidfd_open, pid, 0), .events = POLLIN};

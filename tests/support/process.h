@@ -1,11 +1,15 @@
 /* Child processes. Each is killed if the test's process dies. */
 #pragma once
 
+#include <pthread.h>
 #include <stdbool.h>
 #include <sys/types.h>
 
 /* As fork, with the signal handlers that cmocka set taken away. */
 pid_t fork_child(void);
+
+/* Sets up a barrier that lies in memory which those processes share. */
+void share_barrier(pthread_barrier_t *barrier, int processes);
 
 /* In a child of root. */
 void become_user(uid_t uid);
