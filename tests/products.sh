@@ -144,9 +144,32 @@ the_report_gives_the_median_ratio_and_its_interval() {
         "$build/tests/bench-report" | grep -E '^v +102.0 +7.0 +2.0 +3.0 +51.000 +40.75.-61.24. +50 MISSED'
 }
 
-the_gpu_benchmark_runs_on_the_simulator() {
-    "$build/tests/sim-bench" --brief | "$build/tests/bench-report" "$scratch/bench.json" | grep 'a peer on the host'
-    grep '"ratio"' "$scratch/bench.json"
+# Usage: gpu_check STATUS ARGUMENT...
+gpu_check() {
+    local status=0
+    "$build/sim-check/run" --out "$scratch/results of a check" "${@:2}" || status=$?
+    test $status = "$1"
+}
+
+the_gpu_check_lists_a_skipped_part_as_not_run() {
+    PYTHON=false gpu_check 2 training health memcheck
+    gpu_check 0 bench
+    cd "$scratch/results of a check"
+    grep '^training *not run: .*no PyTorch' summary.txt
+    grep '^memcheck *not run: .*compute-sanitizer' summary.txt
+    grep '^health *passed' summary.txt
+    grep 'a layer ran on 8 GPUs' health.log
+    grep '"ratio"' bench.json
+}
+
+the_gpu_check_ends_all_that_a_late_part_started_and_goes_on() {
+    printf '#!/bin/sh\nsetsid sleep 600 &\necho $! >%s\nexec sleep 600\n' "$scratch/pid" >"$scratch/stuck"
+    chmod +x "$scratch/stuck"
+    PYTHON=$scratch/stuck gpu_check 1 --limit 3 training memcheck
+    grep '^training *FAILED' "$scratch/results of a check/summary.txt"
+    grep 'had not ended after' "$scratch/results of a check/training.log"
+    grep SKIP "$scratch/results of a check/memcheck.log"
+    test -z "$(cat "/proc/$(cat "$scratch/pid")/cmdline" 2>/dev/null)"
 }
 
 every_kernel_compiles_for_every_target_without_spills() {
@@ -159,8 +182,9 @@ every_kernel_compiles_for_every_target_without_spills() {
 
 the_gpu_check_fails_where_there_is_no_gpu() {
     cp -a "$build/gpu-check" "$scratch/moved"
-    if "$scratch/moved/run" >"$scratch/said" 2>&1; then false; fi
+    if "$scratch/moved/run" --out "$scratch/none" >"$scratch/said" 2>&1; then false; fi
     grep 'no usable GPU' "$scratch/said"
+    test "$(du -sm --apparent-size "$scratch/moved" | cut -f 1)" -lt 55
 }
 
 check_with_cuda() {
@@ -180,7 +204,8 @@ check the_readme_example_builds_and_runs
 check synchronized_training_follows_one_process_and_local_training_does_not
 check the_trainer_gets_the_same_losses_on_simulated_gpus
 check the_report_gives_the_median_ratio_and_its_interval
-check the_gpu_benchmark_runs_on_the_simulator
+check the_gpu_check_lists_a_skipped_part_as_not_run
+check the_gpu_check_ends_all_that_a_late_part_started_and_goes_on
 check_with_cuda every_kernel_compiles_for_every_target_without_spills
 check_with_cuda the_gpu_check_fails_where_there_is_no_gpu
 finish

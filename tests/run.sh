@@ -10,13 +10,25 @@ unset SYNCBN_SOCKET SYNCBN_GROUP SYNCBN_TIMEOUT SYNCBN_CPU
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
 
+# Usage: run_within SECONDS COMMAND
+# Launchers put their children in sessions of their own, so a variable marks all that it starts.
+run_within() {
+    local mark=TEST_RUN_$$_$BASHPID=1 status=0 file
+    # shellcheck disable=SC2086 # a command has arguments
+    env "$mark" timeout --foreground -k 5 "$1" $2 2>&1 </dev/null || status=$?
+    while read -r file; do
+        kill -KILL "${file//[^0-9]/}" 2>/dev/null
+    done < <(grep -lszx "$mark" /proc/[0-9]*/environ)
+    [ $status != 124 ] || echo "not ok - it had not ended after $1 s"
+    return $status
+}
+
 # Usage: run COMMAND LOG
 run() {
     echo "== $1 (at $SECONDS s)"
-    local left=$((${TEST_SECONDS:-1100} - SECONDS))
+    local left=$((${TEST_SECONDS:-1400} - SECONDS))
     # cmocka marks a skip as "not ok", which would read as a failure.
-    # shellcheck disable=SC2086 # a command has arguments
-    timeout --foreground -k 5 $((left > 0 ? left : 1)) $1 2>&1 </dev/null |
+    run_within $((left > 0 ? left : 1)) "$1" |
         sed -u -e 's/^not \(ok .*# SKIP\)/\1/' -e '/^1\.\.[0-9]/d' -e '/^# ok - /d' -e '/^TAP version/d' | tee "$2"
     local status=${PIPESTATUS[0]}
     if [ "$status" != 0 ] && ! grep -q '^not ok ' "$2"; then

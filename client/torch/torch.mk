@@ -22,8 +22,10 @@ $(WHEELS)/built: $(PYTHON_SOURCES) packaging/native.sh $(PROGRAMS) $(SHARED) | $
 
 wheel: $(WHEELS)/built ## Build the PyTorch package in build/wheel
 
-# TORCH chooses another release, such as torch==2.4.0.
-$(VENV)/filled: tests/torch/requirements.txt | $(UV)
+# The simulator uses private names of this release. TORCH chooses another, such as torch==2.4.0.
+SIMULATED_TORCH := torch==2.16.0
+TORCH ?= $(SIMULATED_TORCH)
+$(VENV)/filled: tests/torch/requirements.txt client/torch/torch.mk | $(UV)
 	@echo "  VENV  $(VENV)"
 	$(Q)$(UV) venv --quiet --clear --python $(PYTHON) $(VENV)
 	$(Q)$(UV) pip install --quiet --python $(VENV) -r $< $(TORCH) && touch $@

@@ -1,4 +1,4 @@
-/* The NCCL transport's logic, against the stand-ins. */
+/* The NCCL transport's logic, on the simulator and its stand-in for NCCL. */
 #include "proto/cuda_driver.h"
 #include "tests/support/cluster.h"
 #include "tests/support/process.h"
@@ -42,7 +42,7 @@ static void nccl_gives_the_same_bits_as_ucx(void **state)
         use_nccl(node, NULL, NULL);
     assert_int_equal(run_workload("010", 1), two);
     assert_int_equal(run_workload("654321003", 2), seven);
-    assert_contains(node_log(6), "the stand-in has a stream");
+    assert_contains(node_log(6), "the simulator has a stream");
     assert_null(strstr(node_log(0), "warning"));
 }
 
@@ -51,7 +51,7 @@ static void an_asynchronous_error_costs_a_new_epoch_and_no_bit(void **state)
     START_CLUSTER(3);
     uint32_t undisturbed = run_workload("012", 0);
     for (int node = 0; node < 3; node++)
-        use_nccl(node, node == 1 ? "NCCL_STAND_IN=fails-once" : NULL, "NCCL_STAND_IN_AT=21");
+        use_nccl(node, node == 1 ? "NCCL_SIM=fails-once" : NULL, "NCCL_SIM_AT=21");
     assert_int_equal(run_workload("012", 0), undisturbed);
     assert_contains(node_log(1), "goes on from exchange 21, in epoch 2");
 }
@@ -66,7 +66,7 @@ static void errors_without_end_fail_the_group(void **state)
 {
     BEGIN_CLUSTER(2, "");
     for (int node = 0; node < 2; node++)
-        use_nccl(node, "NCCL_STAND_IN=gathers-fail", NULL);
+        use_nccl(node, "NCCL_SIM=gathers-fail", NULL);
     assert_true(run_cluster_job(0, "01", meet_endless_errors, NULL));
 }
 
@@ -117,7 +117,7 @@ static void join_on_the_second_gpu(struct rank *self)
     void *context;
     /* Node 1's first rank has none, and its second has that one. */
     if (self->rank == 1)
-        setenv("CUDA_STAND_IN", "no-gpu", 1);
+        setenv("CUDA_SIM", "no-gpu", 1);
     if (self->rank == 2)
         EXPECT(!sbn_cuda_driver_load(&cuda, &(struct sbn_error){0}) &&
                cuda.retain_context(&context, 1) == 0 && cuda.set_context(context) == 0);
@@ -128,7 +128,7 @@ static void join_on_the_second_gpu(struct rank *self)
 static void the_worker_takes_a_gpu_of_its_ranks_and_cannot_read_the_key(void **state)
 {
     BEGIN_CLUSTER(2, "");
-    const char *pry = TEXT("NCCL_STAND_IN_PRY=%s", cluster_key_file());
+    const char *pry = TEXT("NCCL_SIM_PRY=%s", cluster_key_file());
     use_nccl(0, NULL, NULL);
     use_nccl(1, pry, NULL);
     struct job *job = cluster_job(0, "011", NULL);
@@ -167,11 +167,11 @@ static void expect_no_join(const struct obstacle *obstacle)
 static void where_nccl_cannot_start_the_join_says_why(void **state)
 {
     static const struct obstacle obstacles[] = {
-        {NULL, "CUDA_STAND_IN=no-gpu", SYNCBN_ERR_CUDA, "has one (rank 1: cannot start the CUDA"},
-        {"CUDA_STAND_IN=no-gpu", NULL, SYNCBN_ERR_CUDA, "no device in the stand-in"},
-        {"CUDA_STAND_IN=other-gpus", NULL, SYNCBN_ERR_CUDA, "not among the 2 that the daemon can"},
-        {"CUDA_STAND_IN=exclusive", NULL, SYNCBN_ERR_CUDA, "would lock the trainer out"},
-        {"NCCL_STAND_IN=init-fails", NULL, SYNCBN_ERR_NETWORK, "NCCL cannot connect: a system err"},
+        {NULL, "CUDA_SIM=no-gpu", SYNCBN_ERR_CUDA, "has one (rank 1: cannot start the CUDA"},
+        {"CUDA_SIM=no-gpu", NULL, SYNCBN_ERR_CUDA, "no device in the simulator"},
+        {"CUDA_SIM=other-gpus", NULL, SYNCBN_ERR_CUDA, "not among the 8 that the daemon can"},
+        {"CUDA_SIM=exclusive", NULL, SYNCBN_ERR_CUDA, "would lock the trainer out"},
+        {"NCCL_SIM=init-fails", NULL, SYNCBN_ERR_NETWORK, "NCCL cannot connect: a system err"},
     };
     BEGIN_CLUSTER(2, "");
     use_nccl(0, NULL, NULL);
@@ -189,8 +189,8 @@ static void where_nccl_cannot_start_the_join_says_why(void **state)
 int main(void)
 {
     /* Ranks then find it by its soname. */
-    EXPECT(dlopen(built("tests/stand-in/libcuda.so.1"), RTLD_NOW));
-    format_text(search_path, sizeof search_path, "LD_LIBRARY_PATH=%s", built("tests/stand-in"));
+    EXPECT(dlopen(built("tests/sim/libcuda.so.1"), RTLD_NOW));
+    format_text(search_path, sizeof search_path, "LD_LIBRARY_PATH=%s", built("tests/sim"));
     cluster_prepare(7);
     const struct CMUnitTest tests[] = {
         CLUSTER_TEST(nccl_gives_the_same_bits_as_ucx),

@@ -81,11 +81,11 @@ static void health_runs_a_layer_on_each_gpu(void **state)
 {
     START_CLUSTER(1);
     const char *socket = TEXT("--socket=%s", nodes[0].daemon.socket);
-    const char *driver = TEXT("LD_LIBRARY_PATH=%s", built("tests/stand-in"));
-    const char *simulated = built("tests/sim-syncbnctl");
-    expect_verdict(RUN("env", driver, simulated, "health", "--gpu", socket), 0, "ran on 2 GPUs");
-    expect_verdict(RUN("env", driver, "CUDA_STAND_IN=no-gpu", simulated, "health", "--gpu", socket),
-                   1, "no device in the stand-in");
+    const char *driver = TEXT("LD_LIBRARY_PATH=%s", built("tests/sim"));
+    const char *control = built("bin/syncbnctl");
+    expect_verdict(RUN("env", driver, control, "health", "--gpu", socket), 0, "ran on 8 GPUs");
+    expect_verdict(RUN("env", driver, "CUDA_SIM=no-gpu", control, "health", "--gpu", socket),
+                   1, "no device in the simulator");
 }
 
 static void stall(struct rank *self)

@@ -1,48 +1,157 @@
 #!/usr/bin/env bash
-# Runs the CUDA tests and benchmarks on a real GPU. `make gpu-bundle` puts this beside all that it
-# needs, so the folder can be copied to a machine that has only the driver.
+# Runs the CUDA tests and benchmarks. `make gpu-bundle` puts this beside all that it needs, so the
+# folder can be copied to a machine that has only the driver.
 set -euo pipefail
-cd "$(dirname "$0")"
-export PATH=$PATH:/usr/local/cuda/bin
-export TEST_SECONDS=460
-export USUAL_LIBRARY_PATH=${USUAL_LIBRARY_PATH-${LD_LIBRARY_PATH:-}}
-export LD_LIBRARY_PATH=$PWD/lib${USUAL_LIBRARY_PATH:+:$USUAL_LIBRARY_PATH}
 
-# The PyTorch package brings its own libraries, and Python must keep the system's.
-python() {
-    LD_LIBRARY_PATH=$USUAL_LIBRARY_PATH PYTHONPATH=$PWD/python TEST_DEVICE=cuda \
-        PYTORCH_NVML_BASED_CUDA_CHECK=1 python3 "$@"
+# Name, seconds, what it is. The parts that matter most come first.
+PARTS="\
+streams 120 the exchange inside a stream, graphs and failures, from C
+training 300 the segmentation example and ResNet-18 under DDP, against one process
+torch-cuda 300 graphs, reduce-overhead, Join, exits and the watchdog, from PyTorch
+values 300 every kernel against the oracle
+bench 240 the kernels beside a device copy, and the exchange beside a bare round trip
+torch-bench 480 layers and ResNet-50 beside PyTorch's and cuDNN's
+memory 60 which memory is accepted, contexts, and what is said of a driver that will not do
+health 60 syncbnctl health --gpu
+alone 120 random layers in one process
+sit-out 60 uneven numbers of steps, from C
+nccl 120 the NCCL transport, with two daemons on one GPU
+torch-own 540 the package's tests, with a GPU for each rank
+torch-shared 540 the package's tests, with all ranks on one GPU
+memcheck 240 compute-sanitizer
+synccheck 240 compute-sanitizer
+racecheck 480 compute-sanitizer"
+
+usage() {
+    cat <<EOF
+Usage: run [--out FOLDER] [--limit SECONDS] [PART]...
+
+Runs the parts, or all of them. Each is ended after its limit, and leaves PART.log and a line of
+summary.txt in FOLDER (./gpu-results). PYTHON names the interpreter that has PyTorch (python3).
+The status is 0 if all parts passed, 1 if one failed, and 2 if none failed but one was not run.
+
+EOF
+    awk '{name = $1; limit = $2; $1 = $2 = ""; printf "  %-13s %3d s %s\n", name, limit, $0}' <<<"$PARTS"
 }
 
-# PyTorch's NCCL will do where the system has none.
-if nccl=$(python -c 'import nvidia.nccl as n; print(*n.__path__)' 2>/dev/null); then
-    LD_LIBRARY_PATH=$LD_LIBRARY_PATH:$nccl/lib
+here=$(dirname "$(realpath "$0")")
+native=$here/python/syncbn_torch/native
+brief=
+[ ! -d "$native/tests/sim" ] || brief=--brief
+export PATH=$PATH:/usr/local/cuda/bin
+
+python() {
+    # TF32 has ten bits, and the tests compare with float64.
+    PYTHONPATH=$here/python FASHION_MNIST=$here/fashion-mnist NVIDIA_TF32_OVERRIDE=${TF32:-0} \
+        "${PYTHON:-python3}" "$@"
+}
+
+not_run() {
+    echo "ok # SKIP $part, since $1"
+    exit
+}
+
+# Usage: pytest GPUS ARGUMENT...
+pytest() {
+    TEST_GPUS=$1 python -m pytest --quiet --tap --show-capture=stderr -p no:cacheprovider "${@:2}"
+}
+
+package_tests() {
+    pytest "$1" --numprocesses=$(($(nproc) < 24 ? ($(nproc) + 2) / 3 : 8)) \
+        --ignore=tests/torch/test_{install,training,cuda}.py
+}
+
+perform() {
+    cd "$here"
+    case $part in
+    training | torch-*)
+        python -c 'import torch; assert torch.cuda.is_available()' ||
+            not_run "${PYTHON:-python3} has no PyTorch that can use the GPU"
+        ;;
+    *check)
+        [ -z "$brief" ] || not_run "compute-sanitizer cannot look into the simulator"
+        command -v compute-sanitizer >/dev/null || not_run "compute-sanitizer is not installed"
+        ;;
+    esac
+    case $part in
+    training) pytest "$gpus" tests/torch/test_training.py ;;
+    torch-cuda) pytest "$gpus" tests/torch/test_cuda.py ;;
+    torch-own)
+        [ "$gpus" -gt 1 ] || not_run "it needs two GPUs"
+        package_tests "$gpus"
+        ;;
+    torch-shared) package_tests shared ;;
+    bench) "$native/tests/bench" $brief | "$native/tests/bench-report" "$out/$part.json" ;;
+    torch-bench)
+        TF32=1 TEST_GPUS=1 python tests/bench/pytorch_gpu.py $brief | "$native/tests/bench-report" "$out/$part.json"
+        ;;
+    health) "$native/bin/syncbnctl" run -n 1 -- "$native/bin/syncbnctl" health --gpu ;;
+    nccl)
+        # PyTorch's will do where the system has none.
+        nccl=$("${PYTHON:-python3}" -c 'import nvidia.nccl as n; print(*n.__path__)' 2>/dev/null) &&
+            export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$nccl/lib
+        "$native/tests/nccl"
+        ;;
+    *check) compute-sanitizer --tool "${part}" --target-processes application-only --error-exitcode 1 "$native/tests/alone" ;;
+    *) "$native/tests/${part/-/_}" ;;
+    esac
+}
+
+# tests/run.sh comes back here for each part.
+if [ "${1:-}" = --perform ]; then
+    part=$2 gpus=$GPU_CHECK_GPUS out=$GPU_CHECK_OUT
+    perform
+    exit
 fi
 
-case ${1:-} in
-'')
-    tests/gpu-probe
-    exec tests/run.sh tests/gpu-streams tests/gpu-alone tests/gpu-sit_out tests/gpu-values tests/gpu-nccl \
-        "bin/syncbnctl run -n 1 -- bin/syncbnctl health --gpu" "./run bench" "./run torch" "./run torch-bench" \
-        "./run memcheck" "./run synccheck" "./run racecheck"
-    ;;
-bench)
-    tests/gpu-bench | tests/bench-report bench.json
-    ;;
-torch*)
-    if ! python -c 'import torch, torchvision; assert torch.cuda.is_available()' 2>/dev/null; then
-        echo "ok 1 # SKIP $1, since python3 lacks torchvision or a PyTorch with CUDA"
-    elif [ "$1" = torch ]; then
-        python -m pytest --quiet --tap --show-capture=stderr --numprocesses=auto --maxprocesses=8 \
-            --ignore=tests/torch/test_install.py
-    else
-        python tests/bench/pytorch.py | tests/bench-report torch-bench.json
-    fi
-    ;;
-*)
-    if command -v compute-sanitizer >/dev/null; then
-        exec compute-sanitizer --tool "$1" --target-processes application-only --error-exitcode 1 tests/gpu-alone
-    fi
-    echo "ok 1 # SKIP $1, since compute-sanitizer is not installed"
-    ;;
-esac
+out=gpu-results limit='' chosen=()
+while [ $# != 0 ]; do
+    case $1 in
+    --out) out=${2:?--out needs a folder} && shift ;;
+    --limit) limit=${2:?--limit needs a number of seconds} && shift ;;
+    --help) usage && exit ;;
+    *)
+        cut -d ' ' -f 1 <<<"$PARTS" | grep -qxF -- "$1" || { echo "There is no part \"$1\"." && usage; exit 1; } >&2
+        chosen+=("$1")
+        ;;
+    esac
+    shift
+done
+[[ $limit =~ ^([1-9][0-9]*)?$ ]] || { echo "--limit is \"$limit\"; it must be a whole number of seconds." >&2; exit 1; }
+[ ${#chosen[@]} != 0 ] || mapfile -t chosen < <(cut -d ' ' -f 1 <<<"$PARTS")
+
+mkdir -p "$out"
+out=$(realpath "$out")
+timeout 60 "$native/tests/probe" >"$out/gpus.txt"
+cat "$out/gpus.txt"
+GPU_CHECK_GPUS=$(wc -l <"$out/gpus.txt")
+export GPU_CHECK_GPUS GPU_CHECK_OUT=$out
+cd "$here"
+
+# Parts that ran earlier keep their lines, so that a check can be made in several sittings.
+record() {
+    { grep -sv "^$1 " "$out/summary.txt" || true; printf '%-13s %s\n' "$1" "$2"; } >"$out/summary.new"
+    mv "$out/summary.new" "$out/summary.txt"
+}
+
+for part in "${chosen[@]}"; do
+    record "$part" "not run, since the check ended before it"
+done
+status=0
+for part in "${chosen[@]}"; do
+    began=$SECONDS
+    TEST_JOBS=1 TEST_SECONDS=${limit:-$(awk -v part="$part" '$1 == part {print $2}' <<<"$PARTS")} \
+        tests/run.sh "./run --perform $part" | tee "$out/$part.log" | sed -uE '/^[0-9]+ passed, [0-9]+ failed/d' || true
+    counts=$(tail -n 1 "$out/$part.log")
+    case $counts in
+    "0 passed, 0 failed"*)
+        record "$part" "not run: $(sed -n 's/^ok .*# SKIP *//p' "$out/$part.log" | head -n 1)"
+        [ $status = 1 ] || status=2
+        ;;
+    *" passed, 0 failed"*) record "$part" "passed in $((SECONDS - began)) s ($counts)" ;;
+    *) record "$part" "FAILED in $((SECONDS - began)) s ($counts)" && status=1 ;;
+    esac
+done
+echo "== $out/summary.txt"
+cat "$out/summary.txt"
+exit $status

@@ -2,6 +2,7 @@
 
 #include "tests/support/process.h"
 
+#include <dlfcn.h>
 #include <unistd.h>
 
 void expect_cuda(const char *file, int line, cudaError_t result)
@@ -46,6 +47,11 @@ int count_gpus(void)
     int status = wait_for_child(child);
     known = status < 128 ? status : 0;
     return known;
+}
+
+bool is_simulated(void)
+{
+    return dlsym(RTLD_DEFAULT, "sim_calls");
 }
 
 cudaStream_t create_stream(void)

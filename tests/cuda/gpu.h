@@ -14,4 +14,6 @@ extern const struct device cuda_device;
 /* Asked in a child process, since CUDA does not survive a fork. */
 int count_gpus(void);
 
+bool is_simulated(void);
+
 cudaStream_t create_stream(void);

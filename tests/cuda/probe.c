@@ -1,15 +1,18 @@
-/* Names the GPU, or says why there is none and fails. */
+/* Names each GPU in a line, or says why there is none and fails. */
 #include <cuda_runtime_api.h>
 #include <stdio.h>
 
 int main(void)
 {
-    struct cudaDeviceProp gpu;
-    cudaError_t result = cudaGetDeviceProperties(&gpu, 0);
-    if (result != cudaSuccess) {
-        fprintf(stderr, "There is no usable GPU here: %s.\n", cudaGetErrorString(result));
-        return 1;
+    int count = 0;
+    cudaError_t result = cudaGetDeviceCount(&count);
+    for (int device = 0; device < count && result == cudaSuccess; device++) {
+        struct cudaDeviceProp gpu;
+        result = cudaGetDeviceProperties(&gpu, device);
+        if (result == cudaSuccess)
+            printf("%s, with %d multiprocessors\n", gpu.name, gpu.multiProcessorCount);
     }
-    printf("%s, with %d multiprocessors\n", gpu.name, gpu.multiProcessorCount);
-    return 0;
+    if (result != cudaSuccess)
+        fprintf(stderr, "There is no usable GPU here: %s.\n", cudaGetErrorString(result));
+    return result != cudaSuccess;
 }

@@ -17,7 +17,7 @@ static const struct trial forms[] = {
 
 static void every_kernel_runs_split_and_unsplit(void **state)
 {
-    setenv("SIM_MULTIPROCESSORS", "132", 1);
+    setenv("CUDA_SIM_MULTIPROCESSORS", "132", 1);
     struct rank self = {job_create(1, NULL), 0, NULL};
     EXPECT_OK(rank_join(&self));
     for (syncbn_dtype dtype = SYNCBN_FLOAT32; dtype <= SYNCBN_BFLOAT16; dtype++) {

@@ -7,7 +7,6 @@
 #include "tests/support/workload.h"
 
 #include <dlfcn.h>
-#include <errno.h>
 #include <signal.h>
 
 static char search_path[512];
@@ -75,10 +74,8 @@ static void a_rank_on_the_workers_gpu_waits_on_the_host_and_outlasts_it(void **s
 
 int main(void)
 {
-    if (strncmp(program_invocation_short_name, "sim-", 4) == 0) {
-        EXPECT(dlopen(built("tests/stand-in/libcuda.so.1"), RTLD_NOW));
-        format_text(search_path, sizeof search_path, "LD_LIBRARY_PATH=%s", built("tests/stand-in"));
-    }
+    if (is_simulated())
+        format_text(search_path, sizeof search_path, "LD_LIBRARY_PATH=%s", built("tests/sim"));
     cluster_prepare(0);
     const struct CMUnitTest tests[] = {
         CLUSTER_TEST(nccl_gives_the_same_bits_as_ucx),

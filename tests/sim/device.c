@@ -1,162 +1,141 @@
-/* Simulated devices and their memory. SIM_MULTIPROCESSORS sets how large a device claims to be. */
-#include "tests/sim/stream.h"
+#include "tests/sim/device.h"
 
-#include <pthread.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <utlist.h>
+#include <assert.h>
 
-enum { DEVICES = 8, ALIGNMENT = 256 };
+static_assert(sizeof(struct cudaDeviceProp) == 1008, "CUDA 13's layout");
 
-struct region {
-    char *start;
-    size_t size;
-    enum cudaMemoryType type;
-    void *alias; /* of registered memory */
-    struct region *next;
-};
+__thread int sim_context = SIM_NO_CONTEXT;
+unsigned long sim_calls;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct region *regions;
-static __thread int current_device;
+static bool contexts[SIM_MAX_DEVICES], peers[SIM_MAX_DEVICES][SIM_MAX_DEVICES];
+
+static int setting(const char *variable, int otherwise)
+{
+    const char *text = getenv(variable);
+    return text ? (int)strtol(text, NULL, 10) : otherwise;
+}
+
+int sim_begin_call(void)
+{
+    __atomic_fetch_add(&sim_calls, 1, __ATOMIC_RELAXED);
+    return sim_context == SIM_NO_CONTEXT ? 0 : sim_context;
+}
+
+int sim_begin_call_in_context(void)
+{
+    if (sim_context == SIM_NO_CONTEXT)
+        sim_make_context(sim_context = 0);
+    return sim_begin_call();
+}
+
+void sim_make_context(int device)
+{
+    SIM_REQUIRE(contexts[device] || setting("CUDA_SIM_ONLY_DEVICE", device) == device);
+    contexts[device] = true;
+}
+
+bool sim_has_context(int device)
+{
+    return contexts[device];
+}
+
+bool sim_can_reach(int device, int owner)
+{
+    return device == owner || peers[device][owner];
+}
 
 const char *cudaGetErrorString(cudaError_t error)
 {
+    if (error == cudaErrorNoDevice)
+        return "no device in the simulator";
     return error == cudaSuccess ? "no error" : "the simulator refused the call";
+}
+
+static cudaError_t start_runtime(void)
+{
+    if (sim_is_set_to("CUDA_SIM", "old-driver"))
+        return cudaErrorInsufficientDriver;
+    return sim_is_set_to("CUDA_SIM", "no-gpu") ? cudaErrorNoDevice : cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int *version)
+{
+    *version = sim_is_set_to("CUDA_SIM", "old-driver") ? 12040 : CUDART_VERSION;
+    return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceCount(int *count)
 {
-    *count = DEVICES;
-    return cudaSuccess;
+    *count = setting("CUDA_SIM_DEVICES", SIM_MAX_DEVICES);
+    return start_runtime();
 }
 
 cudaError_t cudaGetDevice(int *device)
 {
-    *device = current_device;
+    *device = sim_begin_call();
+    return sim_context == SIM_NO_CONTEXT ? start_runtime() : cudaSuccess;
+}
+
+/* Since CUDA 12 this makes the context at once. */
+cudaError_t cudaSetDevice(int device)
+{
+    sim_begin_call();
+    if (device < 0 || device >= setting("CUDA_SIM_DEVICES", SIM_MAX_DEVICES))
+        return cudaErrorInvalidDevice;
+    sim_make_context(sim_context = device);
     return cudaSuccess;
 }
 
-cudaError_t cudaSetDevice(int device)
+static int attribute_of_devices(enum cudaDeviceAttr attribute)
 {
-    if (device < 0 || device >= DEVICES)
-        return cudaErrorInvalidDevice;
-    current_device = device;
-    return cudaSuccess;
+    enum { EXCLUSIVE_PROCESS = 3 };
+    switch (attribute) {
+    case cudaDevAttrMultiProcessorCount:
+        return setting("CUDA_SIM_MULTIPROCESSORS", 4);
+    case cudaDevAttrComputeMode:
+        return sim_is_set_to("CUDA_SIM", "exclusive") ? EXCLUSIVE_PROCESS : 0;
+    case cudaDevAttrPageableMemoryAccess:
+        return sim_is_set_to("CUDA_SIM", "pageable");
+    case cudaDevAttrMpsEnabled:
+        /* A process joins MPS if it finds the control daemon's folder. */
+        return sim_is_set_to("CUDA_SIM", "mps") ||
+               sim_is_set_to("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps");
+    case cudaDevAttrHostNumaId:
+        return setting("CUDA_SIM_NUMA_NODE", -1);
+    default:
+        return 0;
+    }
 }
 
 cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device)
 {
-    const char *chosen = getenv("SIM_MULTIPROCESSORS");
-    *value = chosen ? (int)strtol(chosen, NULL, 10) : 4;
+    sim_begin_call();
+    *value = attribute_of_devices(attribute);
     return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device)
 {
+    char family = sim_is_set_to("CUDA_SIM", "other-gpus") ? 2 : 1;
     *properties = (struct cudaDeviceProp){
-        .name = "simulator", .uuid = {{1, (char)device}}, .l2CacheSize = 65536};
-    return cudaDeviceGetAttribute(&properties->multiProcessorCount, cudaDevAttrMultiProcessorCount,
-                                  device);
+        .name = "simulator",
+        .uuid = {{family, (char)device}},
+        .totalGlobalMem = (size_t)1 << 34,
+        .warpSize = 32,
+        .major = 9,
+        .multiProcessorCount = attribute_of_devices(cudaDevAttrMultiProcessorCount),
+        .l2CacheSize = 65536};
+    return start_runtime();
 }
 
-static cudaError_t add_region(struct region model)
+cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer)
 {
-    struct region *region = malloc(sizeof *region);
-    if (!region)
-        return cudaErrorMemoryAllocation;
-    *region = model;
-    pthread_mutex_lock(&lock);
-    LL_PREPEND(regions, region);
-    pthread_mutex_unlock(&lock);
+    *can = device != peer;
     return cudaSuccess;
 }
 
-/* A copy, whose type is "unregistered" if there is no such region. */
-static struct region find_region(const void *pointer, bool remove)
+cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned flags)
 {
-    pthread_mutex_lock(&lock);
-    struct region *region = regions;
-    while (region && (uintptr_t)pointer - (uintptr_t)region->start >= region->size)
-        region = region->next;
-    struct region found = region ? *region : (struct region){0};
-    if (region && remove) {
-        LL_DELETE(regions, region);
-        free(region);
-    }
-    pthread_mutex_unlock(&lock);
-    return found;
-}
-
-/* Exactly `size` bytes, for AddressSanitizer to guard, and full of NaNs. */
-static cudaError_t allocate(void **memory, size_t size, enum cudaMemoryType type)
-{
-    if (sim_refuse_during_capture())
-        return cudaErrorStreamCaptureUnsupported;
-    if (posix_memalign(memory, ALIGNMENT, size) != 0)
-        return cudaErrorMemoryAllocation;
-    memset(*memory, 0xff, size);
-    return add_region((struct region){.start = *memory, .size = size, .type = type});
-}
-
-cudaError_t cudaMalloc(void **memory, size_t size)
-{
-    return allocate(memory, size, cudaMemoryTypeDevice);
-}
-
-cudaError_t cudaMallocHost(void **memory, size_t size)
-{
-    return allocate(memory, size, cudaMemoryTypeHost);
-}
-
-/* CUDA's may wait for running kernels, but does not promise to. This one does not. */
-cudaError_t cudaFree(void *memory)
-{
-    if (find_region(memory, true).start != memory)
-        return cudaErrorInvalidValue;
-    free(memory);
+    peers[sim_begin_call_in_context()][peer] = true;
     return cudaSuccess;
-}
-
-cudaError_t cudaFreeHost(void *memory)
-{
-    return cudaFree(memory);
-}
-
-/* The device sees the memory at an address of its own, which is gone once it is unregistered. */
-cudaError_t cudaHostRegister(void *memory, size_t size, unsigned flags)
-{
-    if (sim_refuse_during_capture())
-        return cudaErrorStreamCaptureUnsupported;
-    void *alias = mremap(memory, 0, size, MREMAP_MAYMOVE);
-    if (alias == MAP_FAILED)
-        return cudaErrorInvalidValue;
-    return add_region(
-        (struct region){.start = memory, .size = size, .type = cudaMemoryTypeHost, .alias = alias});
-}
-
-cudaError_t cudaHostUnregister(void *memory)
-{
-    struct region region = find_region(memory, true);
-    return region.alias && munmap(region.alias, region.size) == 0 ? cudaSuccess
-                                                                  : cudaErrorInvalidValue;
-}
-
-cudaError_t cudaHostGetDevicePointer(void **alias, void *memory, unsigned flags)
-{
-    *alias = find_region(memory, false).alias;
-    return *alias ? cudaSuccess : cudaErrorInvalidValue;
-}
-
-cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *pointer)
-{
-    attributes->type = find_region(pointer, false).type;
-    return cudaSuccess;
-}
-
-cudaError_t cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind)
-{
-    cudaMemcpyAsync(to, from, size, kind, NULL);
-    return cudaStreamSynchronize(NULL);
 }

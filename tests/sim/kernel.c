@@ -18,7 +18,7 @@
 
 enum { WARP = 32, STACK_BYTES = 256 * 1024 };
 
-__thread struct sim_index threadIdx, blockIdx;
+SIM_THREAD_LOCAL struct sim_index threadIdx, blockIdx;
 
 struct context {
     void *registers[5];                     /* as __builtin_setjmp wants them */
@@ -53,7 +53,7 @@ struct processor {
     unsigned short seed[3];
 };
 
-static __thread struct processor *processor;
+static SIM_THREAD_LOCAL struct processor *processor;
 
 /* The compiler's own jumps cost a few instructions, where swapcontext makes a system call, as does
  * AddressSanitizer for each longjmp. */

@@ -18,7 +18,9 @@ enum { SIM_MAX_THREADS = 256, SIM_MAX_PARAMETER_BYTES = 4096 };
 struct sim_index {
     unsigned x;
 };
-extern __thread struct sim_index threadIdx, blockIdx;
+/* Kernels read these all the time, from another library. */
+#define SIM_THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))
+extern SIM_THREAD_LOCAL struct sim_index threadIdx, blockIdx;
 
 struct sim_kernel {
     void (*function)(void);
@@ -30,6 +32,7 @@ struct sim_kernel {
 void sim_run_kernel(const struct sim_kernel *kernel, const void *parameter);
 
 /* For the host. */
+cudaError_t sim_load_kernel(void);
 cudaError_t sim_launch(const struct sim_kernel *kernel, const void *parameter, size_t size,
                        cudaStream_t stream);
 

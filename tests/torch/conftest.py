@@ -8,6 +8,7 @@ from nodes import two_nodes
 from ranks import PROGRAMS, syncbnctl, until
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
 for name in ("SYNCBN_SOCKET", "SYNCBN_TIMEOUT"):

@@ -25,7 +25,7 @@ class Nodes:
         for kind in ("net", "uts", "mnt"):
             with Path(f"/proc/{self.pids[node]}/ns/{kind}").open("rb") as namespace:
                 assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-        os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+        os.environ.update(GLOO_SOCKET_IFNAME="eth0", NCCL_SOCKET_IFNAME="=eth0")
 
 
 @contextlib.contextmanager

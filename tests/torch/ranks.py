@@ -22,9 +22,12 @@ import torch.distributed as dist
 
 import syncbn_torch
 
-DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+# TEST_GPUS is how many there are for ranks to have one each, or "shared" for all ranks on the first.
+SHARE_A_GPU = os.environ.get("TEST_GPUS") == "shared"
+GPUS = 1 if SHARE_A_GPU else int(os.environ.get("TEST_GPUS", "0"))
+DEVICE = "cuda" if GPUS else "cpu"
 PROGRAMS = Path(syncbn_torch.__file__).parent / "native" / "bin"
-LIFETIME = 300
+LIFETIME = int(os.environ.get("TEST_LIFETIME", "300"))
 
 forking = multiprocessing.get_context("fork")
 
@@ -52,23 +55,45 @@ def has_ended(socket):
     return socket not in Path("/proc/net/unix").read_text()
 
 
+def device_of(rank):
+    if SHARE_A_GPU:
+        return torch.device("cuda", 0)
+    return torch.device("cuda", rank) if rank < GPUS else torch.device("cpu")
+
+
 def init(rank, size, store, seconds=3600):
+    """NCCL needs a GPU for each rank."""
+    backend = "cpu:gloo,cuda:nccl" if size <= GPUS else "gloo"
     timeout = datetime.timedelta(seconds=seconds)
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=size, timeout=timeout)
+    dist.init_process_group(backend, init_method=store, rank=rank, world_size=size, timeout=timeout)
 
 
-def _be_rank(main, rank, size, store, prepare):
+def barrier():
+    """On the host, whatever the GPU is doing."""
+    dist.all_reduce(torch.zeros(1, device="cpu"))
+
+
+def _be_rank(main, rank, size, store, prepare, selects_device):
     try:
         torch.set_num_threads(1)
+        device = device_of(rank)
+        # One process alone may use all GPUs.
+        has_one_gpu = device.type == "cuda" and size > 1
+        if has_one_gpu:
+            os.environ["CUDA_SIM_ONLY_DEVICE"] = str(device.index)
         if prepare:
             prepare(rank)
+        if device.type == "cuda" and selects_device:
+            torch.cuda.set_device(device)
+            torch.set_default_device(device)
         if store:
             init(rank, size, store)
-        if DEVICE != "cpu":
-            torch.set_default_device(DEVICE)
         torch.manual_seed(0)
         main(rank)
-        settle()
+        if has_one_gpu:
+            torch.cuda.synchronize(device)
+            used = list(filter(torch._C._cuda_hasPrimaryContext, range(GPUS)))
+            assert used == [device.index], f"it has contexts on the GPUs {used}"
     except SystemExit:
         raise
     except BaseException:  # noqa: BLE001
@@ -78,15 +103,29 @@ def _be_rank(main, rank, size, store, prepare):
 
 def settle():
     """On a GPU, a failure shows only once the host has caught up."""
-    if DEVICE != "cpu":
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
 
-def run(size, main, *, statuses=None, distributed=True, prepare=None, store=None):
+def run(
+    size,
+    main,
+    *,
+    statuses=None,
+    distributed=True,
+    prepare=None,
+    store=None,
+    host_peers=False,
+    selects_device=True,
+):
+    """With `host_peers`, ranks for which there is no GPU are on the host, and draw other random
+    numbers than the rest."""
+    if 0 < GPUS < size and not SHARE_A_GPU and not host_peers:
+        pytest.skip(f"needs {size} GPUs")
     with tempfile.TemporaryDirectory() as folder:
         store = distributed and (store or f"file://{folder}/store")
         ranks = [
-            forking.Process(target=_be_rank, args=(main, rank, size, store, prepare))
+            forking.Process(target=_be_rank, args=(main, rank, size, store, prepare, selects_device))
             for rank in range(size)
         ]
         for rank in ranks:

@@ -17,6 +17,7 @@ from torch import nn
 import syncbn_torch
 from ranks import (
     DEVICE,
+    barrier,
     failure_of,
     forking,
     has_ended,
@@ -139,7 +140,7 @@ def test_a_rank_that_never_reaches_the_first_layer_is_named(rank, absent):
         failure_of(
             lambda: step(network().stem), "TIMEOUT", f'for rank {absent} to reach layer "stem"'
         )
-    dist.barrier()
+    barrier()
 
 
 @on_ranks(2)
@@ -175,7 +176,7 @@ def test_a_bad_input_fails_the_others_at_once(rank, x, complaint):
         failure_of(lambda: model(x()), "ARGUMENT", complaint)
     else:
         failure_of(lambda: model(torch.ones(2, 36)), "PEER", "rank 1", complaint)
-    dist.barrier()
+    barrier()
 
 
 @pytest.mark.parametrize("steps_before", [0, 1])
@@ -198,7 +199,7 @@ def test_ctrl_c_ends_a_wait_and_other_threads_run_meanwhile(rank, steps_before):
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
             step(model.stem)
-    dist.barrier()
+    barrier()
 
 
 @on_ranks(2)
@@ -216,7 +217,7 @@ def break_a_watched_group(rank):
     model = network()
     step(model.stem)
     _watchdog.watch(model.stem._link.connect(), torch.device(DEVICE))
-    dist.barrier()
+    barrier()
     if rank:
         sys.exit(0)
     model.stem._link.connect().abort("a test")

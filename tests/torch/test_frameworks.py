@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import syncbn_torch
 from oracle import assert_near, batches, compare_step, small_network, twins
-from ranks import DEVICE, on_ranks
+from ranks import barrier, DEVICE, on_ranks
 
 # Only the GPU check runs without them.
 timm, lightning = pytest.importorskip("timm"), pytest.importorskip("lightning")
@@ -121,4 +121,4 @@ def test_fsdp(rank, api, dtype, tolerance):
             optimizer.step()
     for ours, theirs in zip(layers, (plain[1], plain[4])):
         assert_near(ours.running_var, theirs.running_var, tolerance)
-    dist.barrier()
+    barrier()

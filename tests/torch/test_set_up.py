@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import syncbn_torch
-from ranks import failure_of, forking, has_ended, init, kill_daemon, on_ranks, run, syncbnctl, until
+from ranks import barrier, failure_of, forking, has_ended, init, kill_daemon, on_ranks, run, syncbnctl, until
 from syncbn_torch import SyncBatchNorm, _daemons
 
 STORE = "tcp://10.77.0.1:29500"
@@ -79,7 +79,7 @@ def test_named_sockets_that_do_not_fit_fail_all(start_daemon, nodes, tmp_path, s
     def main(rank):
         os.environ["SYNCBN_SOCKET"] = _daemons.SERVICE_SOCKET
         failure_of(lambda: mean_of_ranks(rank), "NETWORK", "node-1", complaint)
-        dist.barrier()
+        barrier()
 
     enter = start_services(start_daemon, nodes, tmp_path, ["key", second])
     run(2, main, prepare=enter, store=STORE)
@@ -93,7 +93,7 @@ def test_private_daemons_listen_only_where_the_job_does(nodes, interface, networ
         # As where a node's own name stands for loopback.
         init(rank, 2, STORE if rank else "tcp://localhost:29500")
         if not interface:
-            del os.environ["GLOO_SOCKET_IFNAME"]
+            del os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]
         assert mean_of_ranks(rank) == 0.5
         daemon = own_daemon()
         listening = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
@@ -102,11 +102,11 @@ def test_private_daemons_listen_only_where_the_job_does(nodes, interface, networ
         assert ours[0].startswith(f"{network}.{rank + 1}:")
         assert syncbnctl("status").stdout.count(f"pid {daemon['pid']},") == 1
 
-        dist.barrier()
+        barrier()
         kill_daemon(daemon)
         assert mean_of_ranks(rank) == 0.5
         assert own_daemon()["cluster"]["listen"] == ours[0]
-        dist.barrier()
+        barrier()
 
     run(2, main, distributed=False)
 
@@ -133,7 +133,7 @@ def test_a_private_daemon_leaves_nothing(tmp_path, victims):
             keeper = int(Path(f"/proc/{daemon['pid']}/stat").read_text().split()[3])
             pids = [keeper, daemon["pid"], daemon["groups"][0]["worker_pid"]]
             found.put((daemon["socket"], pids))
-        dist.barrier()
+        barrier()
         for pid in pids[:2] if rank == 0 and victims == "everything" else []:
             os.kill(pid, signal.SIGKILL)
         if victims != "nobody":

@@ -77,7 +77,7 @@ template <typename Parameter>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, void (*)(Parameter))
 {
     *attributes = {};
-    return cudaSuccess;
+    return sim_load_kernel();
 }
 
 template <typename Parameter>
