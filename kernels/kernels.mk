@@ -24,16 +24,18 @@ ifndef CUDA_ARCHS
 CUDA_ARCHS := $(filter $(subst compute_,,$(shell $(NVCC) --list-gpu-arch)),70 75 80 90 100 120)
 endif
 OLDEST_ARCH := $(firstword $(CUDA_ARCHS))
-NVCC_FLAGS = -std=c++17 -O2 --threads 0 -Wno-deprecated-gpu-targets \
+# Without -fmad=false, the running statistics would have other bits than on the host.
+NVCC_FLAGS = -std=c++17 -O2 -fmad=false --threads 0 -Wno-deprecated-gpu-targets \
              $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
              -gencode arch=compute_$(OLDEST_ARCH),code=compute_$(OLDEST_ARCH) -Xfatbin -compress-all \
              -Xcompiler -fPIC,-fno-exceptions,-fno-threadsafe-statics,-fno-gnu-unique \
              $(if $(WERROR),-Werror all-warnings)
 
-# The compiler's report on registers and spills stays beside the object, for a test to read.
-$(BUILD)/obj/%.o: %.cu $(SETTINGS)
-	@mkdir -p $(@D)
+# The compiler's PTX and its report on registers and spills stay beside the object, for tests to read.
+$(BUILD)/obj/%.o: %.cu $(SETTINGS) kernels/kernels.mk
+	@rm -rf $(@:.o=.kept) && mkdir -p $(@:.o=.kept)
 	@echo "  NVCC  $< ($(CUDA_ARCHS:%=sm_%))"
-	$(Q)$(NVCC) $(INCLUDES) $(NVCC_FLAGS) -Xptxas -v -MMD -MP -c $< -o $@ 2> $(@:.o=.ptxas) || \
+	$(Q)$(NVCC) $(INCLUDES) $(NVCC_FLAGS) -Xptxas -v --keep --keep-dir $(@:.o=.kept) -MMD -MP -c $< -o $@ 2> $(@:.o=.ptxas) || \
 	    { grep -v 'ptxas info\|stack frame' $(@:.o=.ptxas); exit 1; }
+	@find $(@:.o=.kept) -type f ! -name '*.ptx' -delete
 endif

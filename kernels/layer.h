@@ -74,26 +74,39 @@ SBN_INLINE double sbn_invstd(const struct sbn_layer *layer, int channel)
     return 1 / sqrt(sbn_get(layer->running_dtype, layer->running_variance, channel) + layer->eps);
 }
 
-/* `means` are the group's backward sums over its count. Only backward in training uses them. */
-SBN_INLINE struct sbn_affine sbn_affine_of(const struct sbn_layer *layer, int channel,
-                                           struct sbn_sums means)
+struct sbn_channel {
+    double mean, invstd, weight, bias;
+};
+
+/* Apart from the arithmetic, so that a GPU has these loads in flight together. */
+SBN_INLINE struct sbn_channel sbn_load_channel(const struct sbn_layer *layer, int channel)
 {
-    double invstd = sbn_invstd(layer, channel);
-    double weight = layer->weight ? sbn_get(layer->parameter_dtype, layer->weight, channel) : 1;
-    struct sbn_affine affine = {0, 0, 0, weight * invstd};
+    struct sbn_channel values = {sbn_mean(layer, channel), sbn_invstd(layer, channel), 1, 0};
+    if (!layer->backward && layer->bias)
+        values.bias = sbn_get(layer->parameter_dtype, layer->bias, channel);
+    if (layer->weight)
+        values.weight = sbn_get(layer->parameter_dtype, layer->weight, channel);
+    return values;
+}
+
+/* `means` are the group's backward sums over its count. Only backward in training uses them. */
+SBN_INLINE struct sbn_affine sbn_affine_of(const struct sbn_layer *layer,
+                                           struct sbn_channel channel, struct sbn_sums means)
+{
+    struct sbn_affine affine = {0, 0, 0, channel.weight * channel.invstd};
     if (!sbn_transform_reads_x(layer))
         return affine;
     if (layer->backward) {
-        affine.scale = -means.dot * invstd * invstd;
+        affine.scale = -means.dot * channel.invstd * channel.invstd;
         affine.offset = -means.sum;
     } else {
         affine.scale = affine.gain;
-        affine.offset = layer->bias ? sbn_get(layer->parameter_dtype, layer->bias, channel) : 0;
+        affine.offset = channel.bias;
         affine.gain = 1;
     }
-    double mean = sbn_mean(layer, channel);
-    affine.center = layer->tensors.dtype == SBN_FLOAT64 ? mean : (double)(float)mean;
-    affine.offset -= (mean - affine.center) * affine.scale;
+    affine.center =
+        layer->tensors.dtype == SBN_FLOAT64 ? channel.mean : (double)(float)channel.mean;
+    affine.offset -= (channel.mean - affine.center) * affine.scale;
     return affine;
 }
 
@@ -114,34 +127,47 @@ struct sbn_update {
     double unbias;
 };
 
-/* Call before `batches` advances. */
-SBN_INLINE struct sbn_update sbn_update_of(const struct sbn_layer *layer, uint64_t total_count)
+/* `batches` is the layer's counter before it advances. */
+SBN_INLINE struct sbn_update sbn_update_of(const struct sbn_layer *layer, uint64_t total_count,
+                                           int64_t batches)
 {
     struct sbn_update update = {layer->running_mean && total_count > 1, layer->momentum, 1};
     if (update.applies) {
         if (layer->momentum < 0)
-            update.share = 1 / ((double)*layer->batches + 1);
+            update.share = 1 / ((double)batches + 1);
         update.unbias = (double)total_count / (double)(total_count - 1);
     }
     return update;
 }
 
-SBN_INLINE void sbn_blend(enum sbn_dtype dtype, void *running, int channel, double share,
-                          double value)
+/* Every rank must get the same bits, so no compiler may fuse these multiplies and adds. */
+SBN_INLINE void sbn_update_running(const struct sbn_layer *layer, struct sbn_update update,
+                                   int channel, double mean, double variance)
 {
-    sbn_set(dtype, running, channel,
-            (1 - share) * sbn_get(dtype, running, channel) + share * value);
+    /* One overflowed batch must not ruin the running statistics for good. */
+    if (!update.applies || !isfinite(mean) || !isfinite(variance))
+        return;
+    enum sbn_dtype dtype = layer->running_dtype;
+    double old_mean = sbn_get(dtype, layer->running_mean, channel);
+    double old_variance = sbn_get(dtype, layer->running_variance, channel);
+    double kept = 1 - update.share;
+    sbn_set(dtype, layer->running_mean, channel, kept * old_mean + update.share * mean);
+    sbn_set(dtype, layer->running_variance, channel,
+            kept * old_variance + update.share * (variance * update.unbias));
 }
 
-SBN_INLINE void sbn_store_statistics(const struct sbn_layer *layer, struct sbn_update update,
-                                     int channel, double mean, double invstd, double variance)
-{
-    layer->saved[channel] = mean;
-    layer->saved[layer->tensors.channels + channel] = invstd;
-    /* One overflowed batch must not ruin the running statistics for good. */
-    if (update.applies && isfinite(mean) && isfinite(variance)) {
-        sbn_blend(layer->running_dtype, layer->running_mean, channel, update.share, mean);
-        sbn_blend(layer->running_dtype, layer->running_variance, channel, update.share,
-                  variance * update.unbias);
-    }
-}
+/* Calls function(layer, ...). For the usual layer, the compiler gets a copy of which it knows
+ * enough to leave out the branches. A CPU then vectorizes the loop, and a GPU starts its loads
+ * together. Backward has no running statistics. */
+#define SBN_WITH_KNOWN_TYPES(function, layer, ...)                                                 \
+    do {                                                                                           \
+        struct sbn_layer known = *(layer);                                                         \
+        if (known.training && known.weight && known.parameter_dtype == SBN_FLOAT32 &&              \
+            (known.backward || known.running_dtype == SBN_FLOAT32) &&                              \
+            known.tensors.dtype != SBN_FLOAT64) {                                                  \
+            known.running_dtype = SBN_FLOAT32;                                                     \
+            function(&known, __VA_ARGS__);                                                         \
+        } else {                                                                                   \
+            function(layer, __VA_ARGS__);                                                          \
+        }                                                                                          \
+    } while (0)

@@ -84,6 +84,9 @@ struct sbn_segment {
         /* When and where it last began to poll. Only hints for the worker's own polling. */
         uint64_t waits_since;
         int32_t cpu;
+
+        uint32_t gpu_numa_node; /* plus one; 0 where it is not known */
+        uint32_t gpu_wrote_nan; /* the GPU: one of its exchanges has failed */
     } rank;
 
     /* Writer: the worker that holds the file's POSIX lock. */

@@ -2,26 +2,14 @@
 
 #include "proto/vectors.h"
 
-/* Calls function(layer, ...). For the usual layer, the compiler gets a copy of which it knows
- * enough to leave no branch in a loop. Backward has no running statistics. */
-#define WITH_KNOWN_TYPES(function, layer, ...)                                                     \
-    do {                                                                                           \
-        struct sbn_layer known = *(layer);                                                         \
-        if (known.training && known.weight && known.parameter_dtype == SBN_FLOAT32 &&              \
-            (known.backward || known.running_dtype == SBN_FLOAT32) &&                              \
-            known.tensors.dtype != SBN_FLOAT64) {                                                  \
-            known.running_dtype = SBN_FLOAT32;                                                     \
-            function(&known, __VA_ARGS__);                                                         \
-        } else {                                                                                   \
-            function(layer, __VA_ARGS__);                                                          \
-        }                                                                                          \
-    } while (0)
-
 INLINE void store_statistics(const struct sbn_layer *layer, struct sbn_update update,
                              const double *mean, const double *invstd, const double *variance)
 {
-    for (int c = 0; c < layer->tensors.channels; c++)
-        sbn_store_statistics(layer, update, c, mean[c], invstd[c], variance[c]);
+    for (int c = 0; c < layer->tensors.channels; c++) {
+        layer->saved[c] = mean[c];
+        layer->saved[layer->tensors.channels + c] = invstd[c];
+        sbn_update_running(layer, update, c, mean[c], variance[c]);
+    }
 }
 
 WIDEST_VECTORS static void keep_statistics(const struct sbn_layer *layer, struct sbn_update update,
@@ -29,15 +17,14 @@ WIDEST_VECTORS static void keep_statistics(const struct sbn_layer *layer, struct
                                            const double *restrict invstd,
                                            const double *restrict variance)
 {
-    WITH_KNOWN_TYPES(store_statistics, layer, update, mean, invstd, variance);
+    SBN_WITH_KNOWN_TYPES(store_statistics, layer, update, mean, invstd, variance);
 }
 
 void sbn_keep_statistics(const struct sbn_layer *layer, uint64_t total_count, const double *mean,
                          const double *invstd, const double *variance)
 {
-    keep_statistics(layer, sbn_update_of(layer, total_count), mean, invstd, variance);
-    if (layer->batches)
-        ++*layer->batches;
+    int64_t batches = layer->batches ? (*layer->batches)++ : 0;
+    keep_statistics(layer, sbn_update_of(layer, total_count, batches), mean, invstd, variance);
 }
 
 INLINE void store_gradients(const struct sbn_layer *layer, int first, int channels,
@@ -50,7 +37,7 @@ INLINE void store_gradients(const struct sbn_layer *layer, int first, int channe
 void sbn_keep_parameter_gradients(const struct sbn_layer *layer, int first, int channels,
                                   const double *sum, const double *dot)
 {
-    WITH_KNOWN_TYPES(store_gradients, layer, first, channels, sum, dot);
+    SBN_WITH_KNOWN_TYPES(store_gradients, layer, first, channels, sum, dot);
 }
 
 INLINE void fill_affines(const struct sbn_layer *layer, int first, int channels,
@@ -61,14 +48,14 @@ INLINE void fill_affines(const struct sbn_layer *layer, int first, int channels,
         if (totals.per_value > 0)
             means = (struct sbn_sums){totals.sum[first + c] * totals.per_value,
                                       totals.dot[first + c] * totals.per_value};
-        affine[c] = sbn_affine_of(layer, first + c, means);
+        affine[c] = sbn_affine_of(layer, sbn_load_channel(layer, first + c), means);
     }
 }
 
 WIDEST_VECTORS static void work_out_affines(const struct sbn_layer *layer, int first, int channels,
                                             struct sbn_totals totals, struct sbn_affine *affine)
 {
-    WITH_KNOWN_TYPES(fill_affines, layer, first, channels, totals, affine);
+    SBN_WITH_KNOWN_TYPES(fill_affines, layer, first, channels, totals, affine);
 }
 
 void sbn_work_out_affines(const struct sbn_layer *layer, int first, int channels,

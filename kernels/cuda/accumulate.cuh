@@ -1,49 +1,71 @@
-// One thread's sums. Most GPUs are slow at fp64, so a thread adds short runs in fp32, each lane on
-// its own, and only the runs' totals in fp64.
+// One thread's sums. Most GPUs are slow at fp64, so a thread adds short runs in fp32, and the runs'
+// totals with compensation. Only fp64 tensors, and sums that overflow, are added in fp64.
 #pragma once
 
+#include "kernels/cuda/team.cuh"
 #include "kernels/cuda/walk.cuh"
 
-constexpr int kRunLength = 16;
+// In packs. A run gives a slot 16 or 32 values.
+template <typename W>
+constexpr int kRunLength = W::kSlots == W::kLanes ? 16 : SBN_CUDA_PACKS_IN_FLIGHT;
 
-// A block's sums, by slot and thread. They are touched once a run, so they need no registers.
-template <int kSlots>
-using ThreadSums = sbn_sums[kSlots][SBN_CUDA_THREADS];
+// Kahan's summation. Its error does not grow with the number of terms.
+struct CompensatedSum {
+    float total = 0, excess = 0;
 
-// A run of moments is taken about its own first value. An outlier then costs precision only in the
-// one run that it dominates anyway.
-template <typename Real>
-struct MomentsRun {
-    Real origin = 0, sum = 0, sumsq = 0;
-    int count = 0;
-
-    __device__ void add(Real x, bool is_first)
+    __device__ void add(float term)
     {
-        origin = is_first ? x : origin;
-        Real deviation = x - origin;
-        count++;
-        sum += deviation;
-        sumsq = fma(deviation, deviation, sumsq);
-    }
-
-    __device__ void add_to(sbn_sums &total, double shift) const
-    {
-        double distance = (double)origin - shift;
-        double moved = (double)sum + (double)count * distance;
-        total.sum += moved;
-        total.dot += (double)sumsq + distance * ((double)sum + moved);
+        float corrected = term - excess, next = total + corrected;
+        excess = (next - total) - corrected;
+        total = next;
     }
 };
 
-// The shifts are volatile so that they, too, stay out of the registers.
-template <typename Real, int kInFlight, typename W>
-__device__ inline void add_moments(W walk, const volatile double *shifts,
-                                   ThreadSums<W::kSlots> &sums)
+// The sums of x - origin and of its square.
+template <typename Real, typename Count>
+struct alignas(16) Moments {
+    Real origin, sum, sumsq;
+    Count count;
+
+    __device__ Moments about(Real other) const
+    {
+        Real distance = origin - other, moved = fma((Real)count, distance, sum);
+        return {other, moved, fma(distance, sum + moved, sumsq), count};
+    }
+};
+using ThreadMoments = Moments<float, int>;
+
+// It only chooses an origin, and so need not be exact.
+template <typename Count>
+__device__ inline float rough_mean(float sum, Count count)
 {
+    return count > 0 ? __fdividef(sum, (float)count) : 0;
+}
+
+// Calls use(x) with each of a slot's values in the packs.
+template <typename W, int kPacks, typename Use>
+__device__ inline void for_each_value(const typename W::Values (&x)[kPacks],
+                                      const typename W::Spot (&spots)[kPacks], int slot, Use use)
+{
+#pragma unroll
+    for (int i = 0; i < kPacks; i++)
+#pragma unroll
+        for (int lane = 0; lane < W::kLanes; lane++)
+            if (W::slot_of(lane) == slot && spots[i].has_lane(lane))
+                use(x[i].get(lane));
+}
+
+// The origin starts as the mean of the first loads, and follows the mean from run to run. So little
+// can cancel, wherever the values lie and whichever of them are outliers.
+template <typename W, typename Results>
+__device__ inline void sum_moments(W walk, Results &results)
+{
+    constexpr int kInFlight = SBN_CUDA_PACKS_IN_FLIGHT;
+    ThreadMoments moments[W::kSlots] = {}; // whose sumsq is that of the run alone
+    CompensatedSum sumsq[W::kSlots];
     while (!walk.done()) {
-        MomentsRun<Real> runs[W::kLanes];
 #pragma unroll 1
-        for (int taken = 0; taken < kRunLength && !walk.done(); taken += kInFlight) {
+        for (int taken = 0; taken < kRunLength<W> && !walk.done(); taken += kInFlight) {
             typename W::Values x[kInFlight];
             typename W::Spot spots[kInFlight];
 #pragma unroll
@@ -51,94 +73,116 @@ __device__ inline void add_moments(W walk, const volatile double *shifts,
                 spots[i] = walk.next();
                 x[i] = walk.load(SBN_X, spots[i]);
             }
+            // A slot of rows gets a value from the first pack, or none at all.
+            if (moments[0].count == 0) {
 #pragma unroll
-            for (int i = 0; i < kInFlight; i++)
-#pragma unroll
-                for (int lane = 0; lane < W::kLanes; lane++)
-                    if (spots[i].has_lane(lane))
-                        runs[lane].add(x[i].get(lane),
-                                       W::kRegular ? i == 0 && taken == 0 : runs[lane].count == 0);
-        }
-#pragma unroll
-        for (int lane = 0; lane < W::kLanes; lane++)
-            runs[lane].add_to(sums[W::slot_of(lane)][threadIdx.x], shifts[walk.column_of(lane)]);
-    }
-}
-
-template <typename W>
-__device__ inline void clear_sums(ThreadSums<W::kSlots> &sums)
-{
-#pragma unroll
-    for (int slot = 0; slot < W::kSlots; slot++)
-        sums[slot][threadIdx.x] = {0, 0};
-}
-
-template <sbn_dtype kDtype, sbn_arrangement kArrangement, typename W = Walk<kDtype, kArrangement>>
-__device__ inline void sum_moments(const sbn_cuda_call &call, const Tile &tile,
-                                   const double *shifts, ThreadSums<W::kSlots> &sums)
-{
-    clear_sums<W>(sums);
-    with_walk<kDtype, kArrangement>(call, tile, [&](auto walk) {
-        add_moments<typename W::Real, SBN_CUDA_PACKS_IN_FLIGHT>(walk, shifts, sums);
-    });
-
-    // Squares overflow fp32 from about 1e19. Such data is rare, and gets a second try in fp64.
-    if constexpr (kDtype == SBN_FLOAT32 || kDtype == SBN_BFLOAT16) {
-        bool finite = true;
-#pragma unroll
-        for (int slot = 0; slot < W::kSlots; slot++)
-            finite = finite && isfinite(sums[slot][threadIdx.x].dot);
-        if (!finite) {
-            clear_sums<W>(sums);
-            add_moments<double, 1>(W(call, tile), shifts, sums);
-        }
-    }
-}
-
-// The mean is subtracted in two parts: the nearest Real from each value, and the rest from each
-// run.
-template <typename W>
-__device__ inline void sum_gradients(W walk, const double *means, ThreadSums<W::kSlots> &sums)
-{
-    using Real = typename W::Real;
-    constexpr int kInFlight = SBN_CUDA_PACKS_IN_FLIGHT / 2; // of each tensor
-    const bool has_gate = walk.has(SBN_GATE);
-    Real centers[W::kSlots];
-#pragma unroll
-    for (int slot = 0; slot < W::kSlots; slot++)
-        centers[slot] = (Real)means[walk.column_of(slot)];
-
-    clear_sums<W>(sums);
-    while (!walk.done()) {
-        Real sum[W::kLanes] = {}, dot[W::kLanes] = {};
-#pragma unroll 1
-        for (int taken = 0; taken < kRunLength && !walk.done(); taken += kInFlight) {
-            typename W::Values x[kInFlight], dy[kInFlight], gate[kInFlight];
-#pragma unroll
-            for (int i = 0; i < kInFlight; i++) {
-                typename W::Spot spot = walk.next();
-                x[i] = walk.load(SBN_X, spot);
-                dy[i] = walk.load(SBN_ADDEND, spot);
-                if (has_gate)
-                    gate[i] = walk.load(SBN_GATE, spot);
-            }
-#pragma unroll
-            for (int i = 0; i < kInFlight; i++) {
-#pragma unroll
-                for (int lane = 0; lane < W::kLanes; lane++) {
-                    Real term =
-                        has_gate ? gated(dy[i].get(lane), gate[i].get(lane)) : dy[i].get(lane);
-                    sum[lane] += term;
-                    dot[lane] = fma(term, x[i].get(lane) - centers[W::slot_of(lane)], dot[lane]);
+                for (int slot = 0; slot < W::kSlots; slot++) {
+                    float sum = 0;
+                    int count = 0;
+                    for_each_value<W>(x, spots, slot, [&](float value) { sum += value, count++; });
+                    moments[slot].origin = rough_mean(sum, count);
                 }
             }
+#pragma unroll
+            for (int slot = 0; slot < W::kSlots; slot++) {
+                for_each_value<W>(x, spots, slot, [&own = moments[slot]](float value) {
+                    float deviation = value - own.origin;
+                    own.count++;
+                    own.sum += deviation;
+                    own.sumsq = fma(deviation, deviation, own.sumsq);
+                });
+            }
         }
 #pragma unroll
-        for (int lane = 0; lane < W::kLanes; lane++) {
-            double rest = means[walk.column_of(lane)] - (double)centers[W::slot_of(lane)];
-            sbn_sums &total = sums[W::slot_of(lane)][threadIdx.x];
-            total.sum += (double)sum[lane];
-            total.dot += (double)dot[lane] - rest * (double)sum[lane];
+        for (int slot = 0; slot < W::kSlots; slot++) {
+            ThreadMoments &own = moments[slot];
+            own = own.about(own.origin + rough_mean(own.sum, own.count));
+            sumsq[slot].add(own.sumsq);
+            own.sumsq = 0;
         }
     }
+#pragma unroll
+    for (int slot = 0; slot < W::kSlots; slot++) {
+        moments[slot].sumsq = sumsq[slot].total;
+        results.at(slot) = moments[slot];
+    }
+}
+
+// Takes the next kPacks of each tensor, and calls use(slot, x, term) for each value. The term is
+// the gated gradient, and 0 in the forward pass.
+template <int kPacks, bool kBackward, typename W, typename Use>
+__device__ inline void take_packs(W &walk, Use use)
+{
+    const bool has_gate = kBackward && walk.has(SBN_GATE);
+    typename W::Values x[kPacks], dy[kPacks], gate[kPacks];
+    typename W::Spot spots[kPacks];
+#pragma unroll
+    for (int i = 0; i < kPacks; i++) {
+        spots[i] = walk.next();
+        x[i] = walk.load(SBN_X, spots[i]);
+        if (kBackward)
+            dy[i] = walk.load(SBN_ADDEND, spots[i]);
+        if (has_gate)
+            gate[i] = walk.load(SBN_GATE, spots[i]);
+    }
+    // Outside the tensor the gradient reads as 0, which adds nothing.
+#pragma unroll
+    for (int i = 0; i < kPacks; i++)
+#pragma unroll
+        for (int lane = 0; lane < W::kLanes; lane++)
+            if (kBackward || spots[i].has_lane(lane))
+                use(W::slot_of(lane), x[i].get(lane),
+                    has_gate ? gated(dy[i].get(lane), gate[i].get(lane)) : dy[i].get(lane));
+}
+
+// The sums of dy and of dy (x - center). `columns` are the centers.
+template <typename W, typename Results>
+__device__ inline void sum_gradients(W walk, const float *columns, Results &results)
+{
+    constexpr int kInFlight = SBN_CUDA_PACKS_IN_FLIGHT / 2; // of each tensor
+    float centers[W::kSlots];
+    CompensatedSum sum[W::kSlots], dot[W::kSlots];
+#pragma unroll
+    for (int slot = 0; slot < W::kSlots; slot++)
+        centers[slot] = columns[walk.column_of(slot)];
+    while (!walk.done()) {
+        Sums<float> run[W::kSlots] = {};
+#pragma unroll 1
+        for (int taken = 0; taken < kRunLength<W> && !walk.done(); taken += kInFlight) {
+            take_packs<kInFlight, true>(walk, [&](int slot, float x, float dy) {
+                run[slot].sum += dy;
+                run[slot].dot = fma(dy, x - centers[slot], run[slot].dot);
+            });
+        }
+#pragma unroll
+        for (int slot = 0; slot < W::kSlots; slot++) {
+            sum[slot].add(run[slot].sum);
+            dot[slot].add(run[slot].dot);
+        }
+    }
+#pragma unroll
+    for (int slot = 0; slot < W::kSlots; slot++)
+        results.at(slot) = {sum[slot].total, dot[slot].total};
+}
+
+// Either pass's sums, about the centers in `columns`.
+template <int kInFlight, bool kBackward, typename W, typename Results>
+__device__ inline void sum_in_fp64(W walk, const double *columns, Results &results)
+{
+    double centers[W::kSlots];
+    Sums<double> sums[W::kSlots] = {};
+#pragma unroll
+    for (int slot = 0; slot < W::kSlots; slot++)
+        centers[slot] = columns[walk.column_of(slot)];
+#pragma unroll 1
+    while (!walk.done()) {
+        take_packs<kInFlight, kBackward>(walk, [&](int slot, double x, double dy) {
+            double deviation = x - centers[slot], term = kBackward ? dy : deviation;
+            sums[slot].sum += term;
+            sums[slot].dot = fma(term, deviation, sums[slot].dot);
+        });
+    }
+#pragma unroll
+    for (int slot = 0; slot < W::kSlots; slot++)
+        results.at(slot) = sums[slot];
 }

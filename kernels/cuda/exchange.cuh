@@ -2,12 +2,14 @@
 //
 // Normally: one block reads the segment's counter while the others reduce. The last block to finish
 // copies the request to the segment, publishes it, polls for the reply and stores it in device
-// memory. Nothing here comes from the host's count of calls, so a captured graph replays correctly.
+// memory. Whatever can wait is left to the transforming kernel. Nothing here comes from the host's
+// count of calls, so a captured graph replays correctly.
 //
 // If the group is broken, or the reply does not come in time, the results are NaN. The segment
 // keeps the failure, so later calls post nothing and write NaN at once.
 #pragma once
 
+#include "kernels/cuda/batches.cuh"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/ptx.cuh"
 
@@ -28,27 +30,32 @@ __device__ inline bool is_broken(const sbn_segment *segment)
 __device__ inline void number_exchange(const sbn_cuda_call &call)
 {
     uint64_t posted = load_fresh(&call.segment->rank.posted);
-    call.workspace->sequence = is_broken(call.segment) ? 0 : posted + 1;
+    bool broken = is_broken(call.segment);
+    if (!call.layer.backward && call.layer.batches)
+        call.workspace->batches = *call.layer.batches;
+    call.workspace->sequence = broken ? 0 : posted + 1;
 }
 
+// Posts nothing if `sequence` is 0. The first loads do not wait for that number.
 __device__ inline void post(const sbn_cuda_call &call, uint64_t sequence)
 {
     const sbn_header &request = call.request;
     sbn_slot *slot = sbn_request_slot(call.segment, sequence);
-    if (threadIdx.x * sizeof(uint64_t) < sbn_header_size(&request))
+    auto *from = reinterpret_cast<const double2 *>(call.workspace->payload);
+    load_in_batches<8>((int)threadIdx.x,
+                       (int)sbn_array_offset(request.channels, request.arrays) / 2,
+                       SBN_CUDA_THREADS, [&](int i) { return __ldcg(&from[i]); },
+                       [&](int i, double2 pair) {
+                           if (sequence != 0)
+                               reinterpret_cast<double2 *>(slot->payload)[i] = pair;
+                       });
+    if (sequence != 0 && threadIdx.x * sizeof(uint64_t) < sbn_header_size(&request))
         reinterpret_cast<uint64_t *>(&slot->header)[threadIdx.x] =
             reinterpret_cast<const uint64_t *>(&request)[threadIdx.x];
 
-    const double *__restrict__ from = call.workspace->payload;
-    double *__restrict__ to = slot->payload;
-    int length = (int)sbn_array_offset(request.channels, request.arrays);
-#pragma unroll 4
-    for (int i = (int)threadIdx.x; i < length; i += SBN_CUDA_THREADS)
-        to[i] = __ldcg(&from[i]);
-
     // The worker must see every thread's stores before the number.
     __syncthreads();
-    if (threadIdx.x == 0)
+    if (sequence != 0 && threadIdx.x == 0)
         store_release_system(&call.segment->rank.posted, sequence);
 }
 
@@ -75,51 +82,50 @@ __device__ inline bool poll(const sbn_cuda_call &call, uint64_t sequence)
     return true;
 }
 
-// Calls use(channel, values) with each channel's place in the reply's first kArrays arrays.
-template <int kArrays, typename Use>
-__device__ inline void read_reply(const sbn_cuda_call &call, bool replied, Use use)
-{
-    // Each load is a trip over the bus, so several start before any is used.
-    constexpr int kBatch = 4;
-    const int channels = call.layer.tensors.channels;
-    for (int first = (int)threadIdx.x; first < channels; first += kBatch * SBN_CUDA_THREADS) {
-        double values[kBatch][kArrays];
-#pragma unroll
-        for (int i = 0; i < kBatch; i++) {
-            int channel = first + i * SBN_CUDA_THREADS;
-#pragma unroll
-            for (int array = 0; array < kArrays; array++)
-                values[i][array] =
-                    replied && channel < channels
-                        ? load_fresh(sbn_array(&call.segment->reply, channels, array) + channel)
-                        : (double)NAN;
-        }
-#pragma unroll
-        for (int i = 0; i < kBatch; i++)
-            if (first + i * SBN_CUDA_THREADS < channels)
-                use(first + i * SBN_CUDA_THREADS, values[i]);
-    }
-}
-
+// The forward reply's means and invstds go to `saved`, and the rest takes the request's place in
+// the workspace. For up to 2,048 channels, all of it and the count cross the bus in one trip.
+template <bool kBackward>
 __device__ inline void collect(const sbn_cuda_call &call, uint64_t sequence)
 {
-    const sbn_layer &layer = call.layer;
+    constexpr int kArrays = kBackward ? 2 : 3;
+    struct Values {
+        double of[kArrays];
+    };
+    const int channels = call.layer.tensors.channels;
+    sbn_slot *reply = &call.segment->reply;
+    auto load = [&](int channel) {
+        Values values;
+#pragma unroll
+        for (int array = 0; array < kArrays; array++)
+            values.of[array] = load_fresh(sbn_array(reply, channels, array) + channel);
+        return values;
+    };
+    auto store = [&](int channel, Values values) {
+#pragma unroll
+        for (int array = 0; array < kArrays; array++) {
+            double *to = kBackward || array == SBN_VARIANCE
+                             ? call.workspace->payload + sbn_array_offset(channels, array)
+                             : call.layer.saved + array * channels;
+            to[channel] = values.of[array];
+        }
+    };
+
     // No thread may read the reply before the one that polls has seen its number.
     bool replied = __syncthreads_or(threadIdx.x == 0 && sequence != 0 && poll(call, sequence));
-    uint64_t count = replied ? load_fresh(&call.segment->reply.header.count) : 0;
-
-    if (layer.backward) {
-        read_reply<2>(call, replied, [&](int channel, const double *sums) {
-            double per_value = 1 / (double)count;
-            call.workspace->means[channel] = {sums[SBN_SUM] * per_value, sums[SBN_DOT] * per_value};
-        });
+    if (replied) {
+        uint64_t count = threadIdx.x == 0 ? load_fresh(&reply->header.count) : 0;
+        load_in_batches<8>((int)threadIdx.x, channels, SBN_CUDA_THREADS, load, store);
+        if (threadIdx.x == 0)
+            call.workspace->count = count;
         return;
     }
-    read_reply<3>(call, replied, [&](int channel, const double *stats) {
-        sbn_store_statistics(&layer, sbn_update_of(&layer, count), channel, stats[SBN_MEAN],
-                             stats[SBN_INVSTD], stats[SBN_VARIANCE]);
-    });
-    __syncthreads();
-    if (threadIdx.x == 0 && replied && layer.batches)
-        ++*layer.batches;
+    Values nans;
+    for (double &value : nans.of)
+        value = NAN;
+    for (int channel = (int)threadIdx.x; channel < channels; channel += SBN_CUDA_THREADS)
+        store(channel, nans);
+    if (threadIdx.x == 0) {
+        call.workspace->sequence = 0;
+        *static_cast<volatile uint32_t *>(&call.segment->rank.gpu_wrote_nan) = 1;
+    }
 }

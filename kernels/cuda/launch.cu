@@ -91,6 +91,10 @@ cudaError_t sbn_cuda_collect(const sbn_cuda_call *call, cudaStream_t stream)
 
 cudaError_t sbn_cuda_transform(const sbn_cuda_call *call, cudaStream_t stream)
 {
-    int blocks = call->plan.tiles * call->plan.splits;
+    int blocks = call->plan.update_blocks;
+    if (sbn_needs_transform(&call->layer))
+        blocks += call->plan.tiles * call->plan.splits;
+    if (blocks == 0)
+        return cudaSuccess;
     return launch(kernels_for(call).transform[call->layer.backward], blocks, call, stream);
 }

@@ -13,12 +13,15 @@ extern "C" {
 
 /* Device memory, one for each group. It starts as zeros, and kernels leave the tickets at zero. */
 struct sbn_cuda_workspace {
-    uint64_t sequence; /* of the exchange in flight, or 0 once the group is broken */
+    uint64_t sequence; /* of the latest exchange, or 0 if the group is broken and it has failed */
+    uint64_t count;    /* of the whole group, in its reply */
+    int64_t batches;   /* the layer's counter before it */
     unsigned call_tickets;
     unsigned tile_tickets[SBN_CUDA_MAX_SPLIT_TILES];
     alignas(16) struct sbn_sums partial_sums[SBN_CUDA_MAX_PARTIAL_SUMS];
-    alignas(16) struct sbn_sums means[SBN_MAX_CHANNELS]; /* the backward reply */
-    double payload[SBN_MAX_ARRAYS * SBN_MAX_CHANNELS];   /* the request, as the tiles finish */
+    /* The request, as the tiles finish, and then what the transforming kernel needs of the reply.
+     */
+    alignas(16) double payload[SBN_MAX_ARRAYS * SBN_MAX_CHANNELS];
 };
 
 struct sbn_cuda_call {
@@ -40,6 +43,8 @@ cudaError_t sbn_cuda_preload(void);
 /* The reducing pass. In training it ends with the exchange. */
 cudaError_t sbn_cuda_reduce(const struct sbn_cuda_call *call, cudaStream_t stream);
 cudaError_t sbn_cuda_collect(const struct sbn_cuda_call *call, cudaStream_t stream);
+
+/* The transforming pass, and the update of the running statistics. It may have neither to do. */
 cudaError_t sbn_cuda_transform(const struct sbn_cuda_call *call, cudaStream_t stream);
 
 #ifdef __cplusplus

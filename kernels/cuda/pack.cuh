@@ -50,6 +50,10 @@ struct Element<SBN_FLOAT16> {
     {
         return __half_as_ushort(__float2half_rn(value));
     }
+    __device__ static auto narrow(Real low, Real high)
+    {
+        return __floats2half2_rn(low, high);
+    }
 };
 
 template <>
@@ -64,6 +68,10 @@ struct Element<SBN_BFLOAT16> {
     {
         return __bfloat16_as_ushort(__float2bfloat16_rn(value));
     }
+    __device__ static auto narrow(Real low, Real high)
+    {
+        return __floats2bfloat162_rn(low, high);
+    }
 };
 
 // Kept as raw words until a lane is used, so that a load does not stall the loads after it. Lanes
@@ -75,15 +83,26 @@ public:
     using Bits = typename Element<kDtype>::Bits;
     using Real = typename Element<kDtype>::Real;
 
+    Pack() = default;
+
+    // One instruction narrows two 16-bit values.
+    __device__ explicit Pack(const Real (&values)[kLanes])
+    {
+        constexpr bool kInPairs = sizeof(Bits) == 2 && kLanes > 1;
+#pragma unroll
+        for (int lane = 0; lane < kLanes; lane += kInPairs ? 2 : 1) {
+            if constexpr (kInPairs) {
+                auto pair = Element<kDtype>::narrow(values[lane], values[lane + 1]);
+                memcpy(&words[lane / 2], &pair, sizeof pair);
+            } else {
+                put(lane, Element<kDtype>::narrow(values[lane]));
+            }
+        }
+    }
+
     __device__ Real get(int lane) const
     {
         return Element<kDtype>::widen(bits(lane));
-    }
-
-    // Once for each lane.
-    __device__ void set(int lane, Real value)
-    {
-        put(lane, Element<kDtype>::narrow(value));
     }
 
     __device__ void load_whole(const void *from)

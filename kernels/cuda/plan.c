@@ -6,6 +6,9 @@
 /* A tile of rows is one cache line wide. */
 enum { ROW_TILE_PACKS = 8, MOST_WAVES = 4 };
 
+/* What NCCL holds for an all-reduce over NVLink, with a block on each. */
+enum { COLLECTIVE_MULTIPROCESSORS = 24 };
+
 static int64_t divide_up(int64_t a, int64_t b)
 {
     return (a + b - 1) / b;
@@ -47,7 +50,8 @@ static struct sbn_cuda_plan plan_rows(const struct sbn_tensors *tensors, int lan
     plan.splits =
         may_split ? choose_splits(tensors, plan.tiles, divide_up(plan.lines, block_lines), resident)
                   : 1;
-    plan.step_lines = (int64_t)block_lines * plan.splits;
+    plan.step.lines = (int64_t)block_lines * plan.splits;
+    plan.last_step.lines = (plan.lines - 1) / plan.step.lines * plan.step.lines;
     return plan;
 }
 
@@ -83,8 +87,10 @@ static struct sbn_cuda_plan plan_planes(const struct sbn_tensors *tensors, int l
     plan.splits =
         may_split ? choose_splits(tensors, plan.tiles, divide_up(packs, plan.team), resident) : 1;
     int64_t step = (int64_t)plan.team * plan.splits;
-    plan.step_lines = step / plan.line_packs;
-    plan.step_packs = step % plan.line_packs;
+    int64_t last_step = (packs - 1) / step * step;
+    plan.step = (struct sbn_cuda_distance){step / plan.line_packs, step % plan.line_packs};
+    plan.last_step =
+        (struct sbn_cuda_distance){last_step / plan.line_packs, last_step % plan.line_packs};
     return plan;
 }
 
@@ -109,14 +115,35 @@ static bool is_regular(const struct sbn_tensors *tensors, const struct sbn_cuda_
     return true;
 }
 
-struct sbn_cuda_plan sbn_cuda_make_plan(const struct sbn_tensors *tensors, int multiprocessors,
+static int count_update_blocks(const struct sbn_layer *layer)
+{
+    if (layer->backward || !layer->training)
+        return 0;
+    return layer->running_mean ? (int)divide_up(layer->tensors.channels, SBN_CUDA_THREADS)
+                               : layer->batches != NULL;
+}
+
+/* How many of the tiles' blocks can run at once. One too many would make a second wave. So this
+ * leaves room for a kernel's other blocks, and backward for the all-reduce of the gradients. */
+static int count_resident(const struct sbn_layer *layer, int multiprocessors, int update_blocks)
+{
+    if (layer->backward)
+        multiprocessors -= MIN(COLLECTIVE_MULTIPROCESSORS, multiprocessors / 4);
+    int places = multiprocessors * SBN_CUDA_BLOCKS_PER_MULTIPROCESSOR;
+    return places - MAX(1, MIN(update_blocks, places / 8));
+}
+
+struct sbn_cuda_plan sbn_cuda_make_plan(const struct sbn_layer *layer, int multiprocessors,
                                         bool may_split)
 {
+    const struct sbn_tensors *tensors = &layer->tensors;
     int lanes = SBN_CUDA_PACK_BYTES / sbn_dtype_size(tensors->dtype);
-    int resident = multiprocessors * SBN_CUDA_BLOCKS_PER_MULTIPROCESSOR;
+    int update_blocks = count_update_blocks(layer);
+    int resident = count_resident(layer, multiprocessors, update_blocks);
     struct sbn_cuda_plan plan = tensors->arrangement == SBN_ROWS
                                     ? plan_rows(tensors, lanes, resident, may_split)
                                     : plan_planes(tensors, lanes, resident, may_split);
+    plan.update_blocks = update_blocks;
     plan.regular = is_regular(tensors, &plan, lanes);
     return plan;
 }

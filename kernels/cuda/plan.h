@@ -6,7 +6,7 @@
  * bit for bit. */
 #pragma once
 
-#include "kernels/tensors.h"
+#include "kernels/layer.h"
 
 enum {
     SBN_CUDA_THREADS = 256,
@@ -18,20 +18,26 @@ enum {
     SBN_CUDA_MAX_PARTIAL_SUMS = 131072,
 };
 
+struct sbn_cuda_distance {
+    int64_t lines, packs;
+};
+
 struct sbn_cuda_plan {
     int tiles, splits;
+    int update_blocks; /* further blocks of the transform, for the running statistics */
     int tile_channels;
     int tile_columns; /* more than the channels where rows are folded */
     int team;         /* planes: the threads of a channel; rows: the threads across a line */
     int members;      /* the sums that a block holds for each channel */
     int fold;         /* rows in a line */
     int64_t lines, line_packs;
-    int64_t step_lines, step_packs; /* from one of a thread's packs to its next */
+    struct sbn_cuda_distance step;      /* from one of a thread's packs to its next */
+    struct sbn_cuda_distance last_step; /* from the first thread's first pack to its last */
     bool regular; /* every pack is whole and aligned, and lines count in 32 bits */
 };
 
 /* The workspace is needed to split tiles. */
-struct sbn_cuda_plan sbn_cuda_make_plan(const struct sbn_tensors *tensors, int multiprocessors,
+struct sbn_cuda_plan sbn_cuda_make_plan(const struct sbn_layer *layer, int multiprocessors,
                                         bool may_split);
 
 /* In elements. Not for strided tensors. */

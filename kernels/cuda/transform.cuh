@@ -38,7 +38,7 @@ __device__ inline void transform(const sbn_cuda_call &call, W walk,
         }
 #pragma unroll
         for (int i = 0; i < kInFlight; i++) {
-            typename W::Values results, terms;
+            Real results[W::kLanes], terms[W::kLanes];
 #pragma unroll
             for (int lane = 0; lane < W::kLanes; lane++) {
                 const Affine<Real> &a = affine[W::slot_of(lane)];
@@ -49,36 +49,75 @@ __device__ inline void transform(const sbn_cuda_call &call, W walk,
                     result *= a.gain;
                 else if (call.layer.relu)
                     result = gated(result, result);
-                results.set(lane, result);
-                terms.set(lane, term);
+                results[lane] = result;
+                terms[lane] = term;
             }
             if (!kBackward || walk.has(SBN_RESULT))
-                walk.store(SBN_RESULT, spots[i], results);
+                walk.store(SBN_RESULT, spots[i], typename W::Values(results));
             if (kBackward && walk.has(SBN_GATED))
-                walk.store(SBN_GATED, spots[i], terms);
+                walk.store(SBN_GATED, spots[i], typename W::Values(terms));
         }
     }
 }
 
+__device__ inline double reply_of(const sbn_cuda_call &call, int array, int channel)
+{
+    return call.workspace->payload[sbn_array_offset(call.request.channels, array) + channel];
+}
+
+__device__ inline void update_channel(const sbn_layer *layer, const sbn_cuda_call &call,
+                                      int channel)
+{
+    const sbn_cuda_workspace &workspace = *call.workspace;
+    const bool replied = workspace.sequence != 0;
+    const int64_t batches = workspace.batches;
+    // After a failure these are NaN, which moves nothing.
+    const double mean = layer->saved[channel], variance = reply_of(call, SBN_VARIANCE, channel);
+    sbn_update_running(layer, sbn_update_of(layer, workspace.count, batches), channel, mean,
+                       variance);
+    if (channel == 0 && replied && layer->batches)
+        *layer->batches = batches + 1;
+}
+
+template <bool kBackward, typename Real>
+__device__ inline void work_out_affine(const sbn_layer *layer, const sbn_cuda_call &call,
+                                       int channel, Affine<Real> &affine)
+{
+    sbn_sums totals = {0, 0};
+    uint64_t count = 1;
+    if (kBackward && layer->training) {
+        totals = {reply_of(call, SBN_SUM, channel), reply_of(call, SBN_DOT, channel)};
+        count = call.workspace->count;
+    }
+    const sbn_channel values = sbn_load_channel(layer, channel);
+    const double per_value = 1 / (double)count;
+    const sbn_affine exact =
+        sbn_affine_of(layer, values, {totals.sum * per_value, totals.dot * per_value});
+    affine = {(Real)exact.center, (Real)exact.scale, (Real)exact.offset, (Real)exact.gain};
+}
+
+// The first blocks update the running statistics, beside the others and off the exchange's path.
+// The others retrace the reduction from its end, which is the part that is still in the cache.
 template <sbn_dtype kDtype, sbn_arrangement kArrangement, bool kBackward>
 __global__ void __launch_bounds__(SBN_CUDA_THREADS, SBN_CUDA_BLOCKS_PER_MULTIPROCESSOR)
     transform_kernel(const __grid_constant__ sbn_cuda_call call)
 {
-    using Real = typename Element<kDtype>::Real;
-    const Tile tile(call, (int)blockIdx.x);
+    const sbn_cuda_plan &plan = call.plan;
+    const int block = (int)blockIdx.x - plan.update_blocks;
+    if (!kBackward && block < 0) {
+        int channel = (int)(blockIdx.x * SBN_CUDA_THREADS + threadIdx.x);
+        if (channel < call.layer.tensors.channels)
+            SBN_WITH_KNOWN_TYPES(update_channel, &call.layer, call, channel);
+        return;
+    }
 
     // Each column's fp64 arithmetic is done once, and shared.
-    __shared__ Affine<Real> columns[SBN_CUDA_THREADS];
-    if ((int)threadIdx.x < call.plan.tile_columns) {
-        int channel = tile.channel_of(call.plan, (int)threadIdx.x);
-        sbn_sums means = {0, 0};
-        if (kBackward && call.layer.training)
-            means = call.workspace->means[channel];
-        sbn_affine exact = sbn_affine_of(&call.layer, channel, means);
-        columns[threadIdx.x] = {(Real)exact.center, (Real)exact.scale, (Real)exact.offset,
-                                (Real)exact.gain};
-    }
+    const Tile tile(call, plan.tiles * plan.splits - 1 - block);
+    __shared__ Affine<typename Element<kDtype>::Real> columns[SBN_CUDA_THREADS];
+    if ((int)threadIdx.x < plan.tile_columns)
+        SBN_WITH_KNOWN_TYPES(work_out_affine<kBackward>, &call.layer, call,
+                             tile.channel_of(plan, (int)threadIdx.x), columns[threadIdx.x]);
     __syncthreads();
-    with_walk<kDtype, kArrangement>(call, tile,
-                                    [&](auto walk) { transform<kBackward>(call, walk, columns); });
+    with_walk<kDtype, kArrangement, Order::kReversed>(
+        call, tile, [&](auto walk) { transform<kBackward>(call, walk, columns); });
 }

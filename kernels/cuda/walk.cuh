@@ -22,8 +22,10 @@ struct Tile {
     }
 };
 
+enum class Order { kAscending, kReversed };
+
 // The order in which a thread takes its packs. The two walks below share it, and so their sums.
-template <sbn_dtype kDtype, sbn_arrangement kArrangement, typename Index>
+template <sbn_dtype kDtype, sbn_arrangement kArrangement, Order kOrder, typename Index>
 class Route
 {
 public:
@@ -56,8 +58,13 @@ public:
             pack = place - line * (Index)plan.line_packs;
             has_work = team < tile.channels;
         }
+        if (kReversed) {
+            move<false>(plan.last_step);
+            if (line >= (Index)plan.lines)
+                advance();
+        }
         if (!has_work)
-            line = (Index)plan.lines;
+            line = kReversed ? -1 : (Index)plan.lines;
     }
 
     __device__ static int slot_of(int lane)
@@ -70,7 +77,7 @@ public:
     }
     __device__ bool done() const
     {
-        return line >= (Index)call.plan.lines;
+        return kReversed ? line < 0 : line >= (Index)call.plan.lines;
     }
     __device__ bool has(sbn_role role) const
     {
@@ -78,21 +85,29 @@ public:
     }
 
 protected:
+    static constexpr bool kReversed = kOrder == Order::kReversed;
     const sbn_cuda_call &call;
     Index line, pack;
     int channel = 0;
     int first_column;
 
-    __device__ void advance()
+    template <bool kBack>
+    __device__ void move(const sbn_cuda_distance &distance)
     {
-        line += (Index)call.plan.step_lines;
+        constexpr int kSign = kBack ? -1 : 1;
+        line += kSign * (Index)distance.lines;
         if (kArrangement == SBN_PLANES) {
-            pack += (Index)call.plan.step_packs;
-            if (pack >= (Index)call.plan.line_packs) {
-                pack -= (Index)call.plan.line_packs;
-                line++;
+            pack += kSign * (Index)distance.packs;
+            if (kBack ? pack < 0 : pack >= (Index)call.plan.line_packs) {
+                pack -= kSign * (Index)call.plan.line_packs;
+                line += kSign;
             }
         }
+    }
+
+    __device__ void advance()
+    {
+        move<kReversed>(call.plan.step);
     }
 
     __device__ int64_t channel_offset(sbn_role role) const
@@ -112,10 +127,10 @@ protected:
 };
 
 // For any tensors. In both walks, lanes outside the tensor read as 0 and are not written.
-template <sbn_dtype kDtype, sbn_arrangement kArrangement>
-class Walk : public Route<kDtype, kArrangement, int64_t>
+template <sbn_dtype kDtype, sbn_arrangement kArrangement, Order kOrder = Order::kAscending>
+class Walk : public Route<kDtype, kArrangement, kOrder, int64_t>
 {
-    using Base = Route<kDtype, kArrangement, int64_t>;
+    using Base = Route<kDtype, kArrangement, kOrder, int64_t>;
     using Base::call;
     using Base::line;
     using Base::pack;
@@ -124,7 +139,6 @@ public:
     using Base::Base;
     using Base::kLanes;
     using typename Base::Values;
-    static constexpr bool kRegular = false;
 
     struct Spot {
         int64_t line;
@@ -195,15 +209,14 @@ private:
 
 // For a regular plan, which most layers have. Finding a pack takes a few instructions instead of
 // dozens, which would cost more than the arithmetic on it.
-template <sbn_dtype kDtype, sbn_arrangement kArrangement>
-class RegularWalk : public Route<kDtype, kArrangement, int>
+template <sbn_dtype kDtype, sbn_arrangement kArrangement, Order kOrder = Order::kAscending>
+class RegularWalk : public Route<kDtype, kArrangement, kOrder, int>
 {
-    using Base = Route<kDtype, kArrangement, int>;
+    using Base = Route<kDtype, kArrangement, kOrder, int>;
 
 public:
     using Base::Base;
     using typename Base::Values;
-    static constexpr bool kRegular = true;
 
     struct Spot {
         int line, pack;
@@ -246,14 +259,15 @@ private:
 };
 
 // Calls use(walk) with the cheapest walk that the plan allows.
-template <sbn_dtype kDtype, sbn_arrangement kArrangement, typename Use>
+template <sbn_dtype kDtype, sbn_arrangement kArrangement, Order kOrder = Order::kAscending,
+          typename Use>
 __device__ inline void with_walk(const sbn_cuda_call &call, const Tile &tile, Use use)
 {
     if constexpr (kArrangement != SBN_STRIDED) {
         if (call.plan.regular)
-            return use(RegularWalk<kDtype, kArrangement>(call, tile));
+            return use(RegularWalk<kDtype, kArrangement, kOrder>(call, tile));
     }
-    use(Walk<kDtype, kArrangement>(call, tile));
+    use(Walk<kDtype, kArrangement, kOrder>(call, tile));
 }
 
 // A NaN gate lets the value through.

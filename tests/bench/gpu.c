@@ -74,8 +74,7 @@ static struct sbn_cuda_call lone_call(const syncbn_batch *batch, bool backward, 
                       : sbn_describe_forward(&described, &layer, batch, &forward)));
     struct sbn_cuda_call call = {
         .layer = described.layer,
-        .plan =
-            sbn_cuda_make_plan(&described.layer.tensors, gpu.properties.multiProcessorCount, true),
+        .plan = sbn_cuda_make_plan(&described.layer, gpu.properties.multiProcessorCount, true),
         .probes = sbn_choose_probes(&described.layer.tensors),
         .workspace = gpu.workspace};
     call.layer.training = launch == sbn_cuda_transform;

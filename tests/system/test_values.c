@@ -7,6 +7,7 @@
 #include "tests/support/unit.h"
 
 #include <float.h>
+#include <stdlib.h>
 
 static const struct placement *placement;
 static const struct device *device;
@@ -303,6 +304,57 @@ static void squares_may_pass_the_range_of_fp32(struct rank *self)
                                        .x = huge});
 }
 
+static double huge_gradient(const struct sample *sample)
+{
+    return 1e35 * (2 + sample->noise);
+}
+
+static void sums_of_gradients_may_pass_it_too(struct rank *self)
+{
+    FOR_EACH_LAYOUT (layout)
+        check(self, (struct trial){.parameter_dtype = SYNCBN_FLOAT64,
+                                   .channels = 2,
+                                   .dims = 3,
+                                   .images = {2, 3},
+                                   .spatial = {20000},
+                                   .layout = layout,
+                                   .grad_y = huge_gradient});
+}
+
+/* Values that repeat round the same way every time, which a plain sum in fp32 would pile up. */
+static double hard_on_a_long_walk(const struct sample *sample)
+{
+    double place = (double)sample->index / (double)sample->count;
+    switch (sample->channel) {
+    case 0:
+        return sample->noise > 0 ? 0.1 : 0.7;
+    case 1:
+        return 1e4 * place + sample->noise;
+    case 2:
+        return sample->index < 1000 ? 3e3 : sample->noise;
+    default:
+        return 1e6 + (sample->noise > 2.5);
+    }
+}
+
+static double a_third(const struct sample *sample)
+{
+    return 1 / 3.0;
+}
+
+static void millions_of_values_for_each_block_cost_no_precision(struct rank *self)
+{
+    setenv("CUDA_SIM_MULTIPROCESSORS", "1", 1);
+    FOR_EACH_LAYOUT (layout)
+        check(self, (struct trial){.channels = 4,
+                                   .dims = 3,
+                                   .images = {1},
+                                   .spatial = {1 << 21},
+                                   .layout = layout,
+                                   .x = hard_on_a_long_walk,
+                                   .grad_y = a_third});
+}
+
 static void half_precision_counts_past_its_own_range(struct rank *self)
 {
     for (syncbn_dtype dtype = SYNCBN_FLOAT16; dtype <= SYNCBN_BFLOAT16; dtype++)
@@ -509,6 +561,8 @@ static const struct scenario scenarios[] = {
     SCENARIO(a_mean_far_from_zero_costs_no_precision, 2),
     SCENARIO(an_outlier_in_any_position_costs_no_precision, 2),
     SCENARIO(squares_may_pass_the_range_of_fp32, 2),
+    SCENARIO(sums_of_gradients_may_pass_it_too, 2),
+    SCENARIO(millions_of_values_for_each_block_cost_no_precision, 1),
     SCENARIO(half_precision_counts_past_its_own_range, 2),
     SCENARIO(a_value_that_is_not_finite_shows_on_every_rank, 3),
     SCENARIO(sizes_and_pointers_may_be_off_the_vector_width, 2),

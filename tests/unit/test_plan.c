@@ -1,5 +1,6 @@
 /* Which walk a call gets, and how it is spread over a GPU. */
 #include "kernels/cuda/plan.h"
+#include "tests/support/expect.h"
 #include "tests/support/unit.h"
 
 enum { H100 = 132 };
@@ -34,6 +35,13 @@ static struct sbn_tensors dense(enum sbn_dtype dtype, bool last, int64_t images,
     return arranged(dtype, images, channels, side, strides[last], strides[last]);
 }
 
+static struct sbn_cuda_plan plan_of(struct sbn_tensors tensors, bool backward, bool may_split)
+{
+    struct sbn_layer layer = {
+        .tensors = tensors, .backward = backward, .training = true, .running_mean = somewhere};
+    return sbn_cuda_make_plan(&layer, H100, may_split);
+}
+
 static void common_tensors_get_the_fast_walks(void **state)
 {
     const int64_t first[] = {200, 25, 5, 1}, last[] = {200, 1, 40, 8},
@@ -57,7 +65,7 @@ static void the_grid_fills_the_gpu_at_any_number_of_channels(void **state)
             /* About 50 million elements. */
             struct sbn_tensors tensors =
                 dense(SBN_FLOAT32 + kind / 2, kind % 2, 16384 / channels, channels, 56);
-            struct sbn_cuda_plan plan = sbn_cuda_make_plan(&tensors, H100, true);
+            struct sbn_cuda_plan plan = plan_of(tensors, false, true);
             int blocks = plan.tiles * plan.splits, waves = (blocks + resident - 1) / resident;
             assert_true(blocks >= 0.66 * waves * resident);
             assert_true(plan.splits == 1 || plan.splits * channels <= SBN_CUDA_MAX_PARTIAL_SUMS);
@@ -65,10 +73,31 @@ static void the_grid_fills_the_gpu_at_any_number_of_channels(void **state)
     }
 }
 
+static void one_wave_has_room_for_the_other_blocks_and_for_nccl(void **state)
+{
+    static const int resnet50[][2] = {{64, 112},  {64, 56},  {256, 56}, {128, 56},
+                                      {128, 28},  {512, 28}, {256, 28}, {256, 14},
+                                      {1024, 14}, {512, 14}, {512, 7},  {2048, 7}};
+    enum { HELD_BY_NCCL = 24, PLACES = SBN_CUDA_BLOCKS_PER_MULTIPROCESSOR };
+    for (int i = 0; i < COUNT_OF(resnet50); i++) {
+        for (int images = 1; images <= 256; images++) {
+            struct sbn_tensors tensors =
+                dense(SBN_FLOAT16, true, images, resnet50[i][0], resnet50[i][1]);
+            struct sbn_cuda_plan forward = plan_of(tensors, false, true),
+                                 backward = plan_of(tensors, true, true);
+            assert_in_range(forward.update_blocks, 1, 8);
+            assert_in_range(forward.tiles * forward.splits + forward.update_blocks, 2,
+                            H100 * PLACES);
+            assert_in_range(backward.tiles * backward.splits + 1, 2,
+                            (H100 - HELD_BY_NCCL) * PLACES);
+        }
+    }
+}
+
 static void rows_of_three_channels_are_whole_packs(void **state)
 {
     struct sbn_tensors tensors = dense(SBN_BFLOAT16, true, 2, 3, 224);
-    struct sbn_cuda_plan plan = sbn_cuda_make_plan(&tensors, H100, true);
+    struct sbn_cuda_plan plan = plan_of(tensors, false, true);
     assert_int_equal(plan.fold * 3 * 2, plan.line_packs * SBN_CUDA_PACK_BYTES);
 }
 
@@ -77,10 +106,10 @@ static void only_whole_aligned_packs_get_the_regular_walk(void **state)
     for (int last = 0; last < 2; last++) {
         struct sbn_tensors tensors = dense(SBN_FLOAT16, last, 2, 64, 56),
                            odd = dense(SBN_FLOAT16, last, 1, 3, 7);
-        assert_true(sbn_cuda_make_plan(&tensors, H100, true).regular);
-        assert_false(sbn_cuda_make_plan(&odd, H100, true).regular);
+        assert_true(plan_of(tensors, false, true).regular);
+        assert_false(plan_of(odd, false, true).regular);
         tensors.views[SBN_ADDEND].data = somewhere + 2;
-        assert_false(sbn_cuda_make_plan(&tensors, H100, true).regular);
+        assert_false(plan_of(tensors, false, true).regular);
     }
 }
 
@@ -88,7 +117,7 @@ static void a_plan_without_a_workspace_splits_nothing(void **state)
 {
     for (int last = 0; last < 2; last++) {
         struct sbn_tensors tensors = dense(SBN_FLOAT32, last, 32, 3, 224);
-        assert_int_equal(sbn_cuda_make_plan(&tensors, H100, false).splits, 1);
+        assert_int_equal(plan_of(tensors, false, false).splits, 1);
     }
 }
 
@@ -97,6 +126,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(common_tensors_get_the_fast_walks),
         cmocka_unit_test(the_grid_fills_the_gpu_at_any_number_of_channels),
+        cmocka_unit_test(one_wave_has_room_for_the_other_blocks_and_for_nccl),
         cmocka_unit_test(rows_of_three_channels_are_whole_packs),
         cmocka_unit_test(only_whole_aligned_packs_get_the_regular_walk),
         cmocka_unit_test(a_plan_without_a_workspace_splits_nothing),

@@ -47,6 +47,8 @@ inline To sim_reinterpret(From from)
 #define __threadfence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define __threadfence_system __threadfence
 #define __ldcg(address) (*(address))
+// The GPU's is off by up to two units in the last place, and so is this one.
+#define __fdividef(a, b) ((a) / (b) * (1 + 0x1p-23F))
 
 inline int min(int a, int b)
 {
@@ -57,11 +59,15 @@ inline int max(int a, int b)
     return a > b ? a : b;
 }
 
-inline double __shfl_xor_sync(unsigned mask, double value, int distance)
+template <typename T>
+inline T __shfl_xor_sync(unsigned mask, T value, int distance)
 {
     assert(mask == ~0U);
-    return sim_reinterpret<double>(
-        sim_shuffle(sim_reinterpret<uint64_t>(value), threadIdx.x ^ distance));
+    uint64_t bits = 0;
+    memcpy(&bits, &value, sizeof value);
+    bits = sim_shuffle(bits, threadIdx.x ^ distance);
+    memcpy(&value, &bits, sizeof value);
+    return value;
 }
 
 inline unsigned atomicInc(unsigned *word, unsigned last)
