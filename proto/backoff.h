@@ -19,7 +19,7 @@
 /* Start it from zeros. */
 struct sbn_backoff {
     uint64_t until, pause;
-    uint64_t calm; /* time in harmless yields since the last costly one */
+    uint64_t calm; /* time in harmless turns since the last costly one */
 };
 
 static inline bool sbn_backs_off(const struct sbn_backoff *backoff, uint64_t now)
@@ -27,18 +27,30 @@ static inline bool sbn_backs_off(const struct sbn_backoff *backoff, uint64_t now
     return now < backoff->until;
 }
 
-static inline void sbn_note_yield(struct sbn_backoff *backoff, uint64_t length, bool is_costly,
-                                  uint64_t now)
+struct sbn_backoff_rule {
+    /* A costly turn after this many times its length of calm was an interrupt, or a passing kernel
+     * thread. */
+    unsigned calm_per_loss;
+    uint64_t longest_pause;
+};
+
+static inline void sbn_note_turn(struct sbn_backoff *backoff, struct sbn_backoff_rule rule,
+                                 uint64_t length, bool is_costly, uint64_t now)
 {
     if (!is_costly) {
         backoff->calm += length;
         return;
     }
-    /* One that is lost among the others was an interrupt, or a passing kernel thread. */
-    if (backoff->pause == 0 || backoff->calm > 4 * length)
+    if (backoff->pause == 0 || backoff->calm > rule.calm_per_loss * length)
         backoff->pause = SBN_SHORTEST_PAUSE;
-    else if (backoff->pause < SBN_LONGEST_PAUSE)
+    else if (backoff->pause < rule.longest_pause)
         backoff->pause *= 4;
     backoff->until = now + backoff->pause;
     backoff->calm = 0;
+}
+
+static inline void sbn_note_yield(struct sbn_backoff *backoff, uint64_t length, bool is_costly,
+                                  uint64_t now)
+{
+    sbn_note_turn(backoff, (struct sbn_backoff_rule){4, SBN_LONGEST_PAUSE}, length, is_costly, now);
 }

@@ -8,6 +8,7 @@
 #include "proto/id.h"
 
 #include <linux/limits.h>
+#include <sched.h>
 
 /* The descriptors that a worker starts with. */
 enum {
@@ -20,7 +21,7 @@ enum {
     WORKER_FIRST_SEGMENT, /* the others follow, in rank order */
 };
 
-enum { BOARD_VERSION = 1 };
+enum { BOARD_VERSION = 2 };
 
 /* Writer: the daemon, before the worker starts. */
 struct assignment {
@@ -29,6 +30,7 @@ struct assignment {
     uint32_t node, nodes;
     uint32_t ranks; /* on this node */
     uint64_t shortest_timeout_ns;
+    cpu_set_t cpus; /* to pin the worker to; may be empty */
 
     /* Only across nodes. */
     enum transport_kind transport;

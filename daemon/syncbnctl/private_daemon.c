@@ -10,9 +10,11 @@
 #include <libgen.h>
 #include <limits.h>
 #include <poll.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -136,6 +138,10 @@ int command_keep(const struct settings *settings)
     sigfillset(&all);
     sigprocmask(SIG_BLOCK, &all, NULL);
     signal(SIGCHLD, SIG_DFL);
+    /* The rank that starts this may be bound to a core, on which it spins. The kernel leaves out
+     * the CPUs that are not the job's control group's. */
+    cpu_set_t every_cpu;
+    sched_setaffinity(0, sizeof every_cpu, memset(&every_cpu, 0xff, sizeof every_cpu));
     struct private_daemon daemon = {.config = settings->command[0]};
     if (!private_daemon_start(&daemon))
         return EXIT_FAILURE;

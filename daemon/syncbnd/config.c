@@ -1,7 +1,9 @@
 #include "daemon/syncbnd/config.h"
 
+#include "daemon/common/cpu_list.h"
 #include "daemon/peers/greeting.h"
 #include "daemon/syncbnd/ini_file.h"
+#include "proto/text.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -12,6 +14,7 @@
 #include <unistd.h>
 
 #define MEBIBYTE (UINT64_C(1) << 20)
+#define SECTIONS(conjunction) "[cluster], [http], [worker] " conjunction " [limits]"
 
 enum key {
     LISTEN,
@@ -20,6 +23,7 @@ enum key {
     TRANSPORT,
     NCCL_LIBRARY,
     HTTP_LISTEN,
+    WORKER_CPUS,
     CONNECTIONS,
     GROUPS,
     MEMORY,
@@ -35,6 +39,7 @@ static const struct {
     [TRANSPORT] = {"cluster", "transport", "ucx or nccl"},
     [NCCL_LIBRARY] = {"cluster", "nccl_library", "the path or name of libnccl.so.2"},
     [HTTP_LISTEN] = {"http", "listen", SBN_ADDRESS_FORMS},
+    [WORKER_CPUS] = {"worker", "cpus", CPU_LIST_FORM},
     [CONNECTIONS] = {"limits", "connections_per_user", "a whole number from 1 to 1000000000"},
     [GROUPS] = {"limits", "groups_per_user", "a whole number from 1 to 1000000000"},
     [MEMORY] = {"limits", "memory_per_user", "a size with its unit, such as 512M or 16G"},
@@ -96,6 +101,8 @@ static bool parse_value(struct loading *loading, enum key key, const char *value
         return strchr(value, '/') ? parse_path(loading, value, config->nccl_library) : *value;
     case HTTP_LISTEN:
         return sbn_address_parse(value, &loading->http);
+    case WORKER_CPUS:
+        return cpu_list_parse(value, &config->worker_cpus);
     case CONNECTIONS:
         return parse_count(value, &config->limits.connections, &rest) && !*rest;
     case GROUPS:
@@ -109,8 +116,7 @@ static sbn_status fail_unknown(const char *section, const char *name, struct sbn
 {
     if (!*section)
         return sbn_fail(error, SBN_ERR_ARGUMENT,
-                        "\"%s\" is outside a section; put [cluster], [http] or [limits] above it",
-                        name);
+                        "\"%s\" is outside a section; put " SECTIONS("or") " above it", name);
     sbn_error_set(error, SBN_ERR_ARGUMENT, "[%s] has no key \"%s\"; its keys are", section, name);
     for (int key = 0, listed = 0; key < KEY_COUNT; key++)
         if (strcasecmp(section, keys[key].section) == 0)
@@ -145,8 +151,7 @@ static sbn_status take_entry(void *context, int line, const char *section, const
     if (name)
         return fail_unknown(section, name, error);
     return sbn_fail(error, SBN_ERR_ARGUMENT,
-                    "there is no section [%s]; the sections are [cluster], [http] and [limits]",
-                    section);
+                    "there is no section [%s]; the sections are " SECTIONS("and"), section);
 }
 
 static sbn_status look_up(const struct sbn_host_port *listen, struct address *found,
@@ -242,6 +247,32 @@ static sbn_status complete_cluster(const struct loading *loading, struct sbn_err
     return SBN_OK;
 }
 
+/* Only the kernel knows which CPUs this control group has. */
+static bool has_any_of(const cpu_set_t *cpus)
+{
+    cpu_set_t own;
+    return sched_getaffinity(0, sizeof own, &own) != 0 ||
+           (sched_setaffinity(0, sizeof *cpus, cpus) == 0 &&
+            sched_setaffinity(0, sizeof own, &own) == 0);
+}
+
+/* A private daemon has no file of its user's, so there is a variable too. */
+static sbn_status complete_worker(const struct loading *loading, struct sbn_error *error)
+{
+    cpu_set_t *cpus = &loading->config->worker_cpus;
+    int line = loading->lines[WORKER_CPUS];
+    const char *variable = getenv("SYNCBN_WORKER_CPUS");
+    if (!line && variable && *variable && !cpu_list_parse(variable, cpus))
+        return sbn_fail(error, SBN_ERR_ARGUMENT,
+                        "SYNCBN_WORKER_CPUS is \"%s\"; it must be " CPU_LIST_FORM,
+                        SBN_PRINTABLE(variable));
+    if (CPU_COUNT(cpus) == 0 || has_any_of(cpus))
+        return SBN_OK;
+    sbn_error_set(error, SBN_ERR_ARGUMENT, "%s names no CPU that this process may use",
+                  line ? "cpus" : "SYNCBN_WORKER_CPUS");
+    return line ? ini_file_blame(loading->path, line, error) : SBN_ERR_ARGUMENT;
+}
+
 sbn_status config_load(struct config *config, const char *path, struct sbn_error *error)
 {
     *config = (struct config){
@@ -250,7 +281,7 @@ sbn_status config_load(struct config *config, const char *path, struct sbn_error
     struct loading loading = {.config = config, .path = path};
     if (path && ini_file_read(path, take_entry, &loading, error))
         return error->status;
-    if (loading.http_line && complete_http(&loading, error))
+    if (complete_worker(&loading, error) || (loading.http_line && complete_http(&loading, error)))
         return error->status;
     return loading.cluster_line ? complete_cluster(&loading, error) : SBN_OK;
 }
@@ -265,6 +296,11 @@ void config_print(const struct config *config)
                transport_name(cluster->transport), config->nccl_library);
     if (config->http.port)
         printf("[http]\nlisten = %s\n\n", ADDRESS_TEXT(&config->http));
+    if (CPU_COUNT(&config->worker_cpus) > 0) {
+        printf("[worker]\ncpus = ");
+        cpu_list_print(&config->worker_cpus, stdout);
+        printf("\n\n");
+    }
     printf("[limits]\nconnections_per_user = %" PRIu64 "\ngroups_per_user = %" PRIu64
            "\nmemory_per_user = %" PRIu64 "M\n",
            config->limits.connections, config->limits.groups, config->limits.memory / MEBIBYTE);

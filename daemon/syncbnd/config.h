@@ -4,6 +4,7 @@
 #include "daemon/peers/network.h"
 
 #include <linux/limits.h>
+#include <sched.h>
 
 struct limits {
     uint64_t connections, groups, memory; /* for each user */
@@ -14,7 +15,8 @@ struct config {
     struct cluster cluster;
     char key_file[PATH_MAX]; /* resolved */
     char nccl_library[PATH_MAX];
-    struct address http; /* the port is 0 for none */
+    struct address http;   /* the port is 0 for none */
+    cpu_set_t worker_cpus; /* empty for the daemon's own */
     struct limits limits;
 };
 

@@ -39,6 +39,7 @@ static sbn_status assign(const struct group *group, uint32_t node, struct assign
     *assignment = (struct assignment){.node = node,
                                       .nodes = group->directory.nodes,
                                       .shortest_timeout_ns = SBN_LONGEST_TIMEOUT,
+                                      .cpus = config->worker_cpus,
                                       .transport = config->cluster.transport,
                                       .address = config->cluster.listen};
     if (address_is_wildcard(&assignment->address))

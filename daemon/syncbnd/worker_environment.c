@@ -29,6 +29,8 @@ static char *const required[] = {
     /* It would listen on a fixed port. */
     "NCCL_RAS_ENABLE=0",
     "NCCL_COMM_BLOCKING=0",
+    /* Killing a client of MPS can wreck the others. One that finds no MPS runs without it. */
+    "CUDA_MPS_PIPE_DIRECTORY=/dev/null",
 };
 
 static char *const defaults[] = {

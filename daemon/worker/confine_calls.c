@@ -73,8 +73,8 @@ static void allow_device_requests(struct filter *filter)
     static const unsigned harmless[] = {FIONREAD,       FIONBIO,     SIOCGIFNAME,   SIOCGIFFLAGS,
                                         SIOCGIFADDR,    SIOCGIFMTU,  SIOCGIFHWADDR, SIOCGIFINDEX,
                                         SIOCGIFNETMASK, SIOCGIFCONF, SIOCETHTOOL};
-    /* NVIDIA's unified memory and its driver, RDMA, GDRCopy and DMA buffers. */
-    static const unsigned families[] = {0, 'F', 0x1b, 0xda, 'b'};
+    /* NVIDIA's unified memory, its driver, WSL's GPUs, RDMA, GDRCopy and DMA buffers. */
+    static const unsigned families[] = {0, 'F', 0x47, 0x1b, 0xda, 'b'};
     for (size_t i = 0; i < sizeof harmless / sizeof *harmless; i++)
         allow_if(filter, SCMP_SYS(ioctl), 1, harmless[i]);
     for (size_t i = 0; i < sizeof families / sizeof *families; i++)
@@ -106,7 +106,6 @@ static void allow_networking(struct filter *filter, enum transport_kind transpor
     allow_if(filter, SCMP_SYS(socket), 0, AF_INET6);
     allow_if(filter, SCMP_SYS(socket), 0, AF_NETLINK);
     allow_if(filter, SCMP_SYS(prlimit64), 0, 0);
-    allow_if(filter, SCMP_SYS(sched_setaffinity), 0, 0);
     add(filter, SCMP_ACT_ALLOW, SCMP_SYS(clone), 1,
         &(struct scmp_arg_cmp){0, SCMP_CMP_MASKED_EQ, CLONE_THREAD, CLONE_THREAD});
     /* NCCL's proxy thread is reached this way. The daemon's socket is of another type. */
@@ -145,6 +144,7 @@ sbn_status confine_calls(const struct assignment *assignment, struct sbn_error *
     struct filter filter = begin_filter(SCMP_ACT_ERRNO(ENOSYS));
     add_named(&filter, SCMP_ACT_ALLOW, serving);
     allow_if(&filter, SCMP_SYS(tgkill), 0, getpid());
+    allow_if(&filter, SCMP_SYS(sched_setaffinity), 0, 0);
     if (assignment->nodes > 1)
         allow_networking(&filter, assignment->transport);
     return enforce(&filter, error);

@@ -138,6 +138,13 @@ sbn_status confine_files(const struct assignment *assignment, bool *enforced,
     if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 || drop_capabilities() != 0)
         return sbn_fail(error, SBN_ERR_SYSTEM, "the worker cannot give up its privileges: %m");
     *enforced = syscall(SYS_landlock_create_ruleset, NULL, 0, LANDLOCK_CREATE_RULESET_VERSION) > 0;
+    /* The only other way to keep the key from it is to let it open nothing once it has connected.
+     */
+    if (!*enforced && assignment->nodes > 1 && assignment->transport == TRANSPORT_NCCL)
+        return sbn_fail(error, SBN_ERR_SYSTEM,
+                        "NCCL opens files for as long as it runs, and this kernel has no Landlock "
+                        "to keep the cluster key from it; use transport = ucx, or Linux 5.13 or "
+                        "later with Landlock enabled");
     if (!*enforced)
         return SBN_OK;
 

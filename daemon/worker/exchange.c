@@ -45,8 +45,8 @@ sbn_status exchange_step(struct exchange *exchange, bool listens, uint64_t now,
         tally_times(hub, now);
     exchange->untimed = false;
     *result = (struct step_result){.has_news = hub_observe(hub, now)};
-    if (exchange->stage == STAGE_GATHERING && hub->posted == hub->size &&
-        begin(exchange, result, error))
+    result->gathered = exchange->stage == STAGE_GATHERING && hub->posted == hub->size;
+    if (result->gathered && begin(exchange, result, error))
         return error->status;
     if (exchange->transport && (exchange->stage == STAGE_CROSSING || listens) &&
         drive_transport(exchange, result, error))

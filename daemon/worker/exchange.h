@@ -19,6 +19,7 @@ struct exchange {
 
 struct step_result {
     bool has_news; /* a rank has done something, or been answered */
+    bool gathered; /* the last of the node's ranks has posted */
     bool replied;  /* so step again before resting */
     bool reported; /* so nudge the daemon */
 };

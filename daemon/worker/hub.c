@@ -10,6 +10,7 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/param.h>
+#include <uthash.h>
 
 #define LOCK_PATIENCE (10 * SBN_SECOND)
 
@@ -164,6 +165,9 @@ static void publish_gpu_use(struct hub *hub)
     for (int rank = 0; rank < hub->size; rank++) {
         if (!hub->gpus[rank])
             continue;
+        uint32_t numa_node = sbn_load(&hub->segments[rank]->rank.gpu_numa_node) - 1;
+        hub->gpu_numa_nodes |= numa_node < 64 ? UINT64_C(1) << numa_node : 0;
+        hub->serves_gpus = true;
         int users = uses_nccl && hub->gpus[rank] == sbn_gpu_digest(assignment->gpu);
         for (int other = 0; other < hub->size; other++)
             users += hub->gpus[other] == hub->gpus[rank];
@@ -207,6 +211,13 @@ bool hub_reply(struct hub *hub, struct partial *total)
     hub->posted = 0;
     hub->sequence++;
     return true;
+}
+
+uint64_t hub_layer_hash(const struct sbn_header *request)
+{
+    unsigned hash;
+    HASH_VALUE(request->layer, request->layer_length, hash);
+    return (uint64_t)hash * 2 + (request->operation == SBN_OP_SUMS);
 }
 
 void hub_announce_sleep(struct hub *hub, bool sleeps)

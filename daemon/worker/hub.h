@@ -11,6 +11,8 @@ struct hub {
     struct sbn_segment *segments[SBN_MAX_NODE_RANKS];
     uint64_t gpus[SBN_MAX_NODE_RANKS];
     bool gpus_changed;
+    uint64_t gpu_numa_nodes; /* a bit for each that a rank's GPU is near */
+    bool serves_gpus;
 
     uint64_t sequence; /* the exchange that it is gathering */
     bool replays;      /* some rank of the group holds that reply already */
@@ -36,6 +38,9 @@ bool hub_merge(const struct hub *hub, struct partial *total);
 /* Finishes the whole group's total, replies, and starts the next exchange. Returns false if the
  * total is not fit for that. */
 bool hub_reply(struct hub *hub, struct partial *total);
+
+/* Tells requests apart by their layer and direction. The header must have been checked. */
+uint64_t hub_layer_hash(const struct sbn_header *request);
 
 void hub_announce_sleep(struct hub *hub, bool sleeps);
 bool hub_expects_silent_posts(const struct hub *hub);

@@ -1,6 +1,7 @@
 /* syncbnd-worker: the data path of one group on one node, for one epoch. syncbnd starts it, as
  * daemon/common/board.h says, and kills it. */
 #include "daemon/common/log.h"
+#include "daemon/worker/affinity.h"
 #include "daemon/worker/confine_calls.h"
 #include "daemon/worker/confine_files.h"
 #include "daemon/worker/link.h"
@@ -52,7 +53,7 @@ static sbn_status serve(struct board *board, struct sbn_error *error)
     for (int rank = 0; rank < SBN_MAX_NODE_RANKS; rank++)
         segments[rank] = WORKER_FIRST_SEGMENT + rank;
     bool files_confined = false;
-    if (hub_open(&hub, board, segments, error) ||
+    if (affinity_set_up(assignment, error) || hub_open(&hub, board, segments, error) ||
         confine_files(assignment, &files_confined, error) ||
         (transport && transport->load(assignment, error)) || confine_calls(assignment, error) ||
         (transport && transport->write_card(&board->worker.card, error)))

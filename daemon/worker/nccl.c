@@ -78,6 +78,11 @@ static sbn_status take_gpu(struct sbn_error *error)
         return sbn_fail(error, SBN_ERR_CUDA,
                         "the GPU's compute mode is exclusive, so NCCL would lock the trainer out; "
                         "use transport = ucx, or `nvidia-smi -c DEFAULT`");
+    int uses_mps = 0;
+    if (nccl.cuda.device_attribute(&uses_mps, SBN_CU_MPS_ENABLED, device) == 0 && uses_mps)
+        return sbn_fail(error, SBN_ERR_CUDA,
+                        "the worker would be a client of MPS, and ending it could wreck the "
+                        "trainers' kernels; use transport = ucx");
     if (check_cuda(nccl.cuda.retain_context(&context, device), "make a CUDA context", error) ||
         check_cuda(nccl.cuda.set_context(context), "use the CUDA context", error))
         return error->status;

@@ -2,8 +2,7 @@
 
 #include <sys/param.h>
 
-#define POLL_FOR_HOSTS (1 * SBN_MILLISECOND)
-#define POLL_FOR_GPUS (10 * SBN_MILLISECOND)
+#define POLL_FOR (1 * SBN_MILLISECOND)
 
 /* Beside a wait this long, a sleep costs little. */
 #define A_WHILE (40 * SBN_MICROSECOND)
@@ -42,15 +41,15 @@ bool polling_goes_on(const struct polling *polling, struct prospect prospect, ui
         /* A rank on this core hands it back when it posts, so one yield does. If that returns at
          * once, the two are in different control groups, and more would only take the rank's time.
          */
-        if (prospect.beside_a_rank && !prospect.from_a_gpu && sbn_backs_off(&polling->sharing, now))
+        if (prospect.beside_a_rank && sbn_backs_off(&polling->sharing, now))
             return prospect.awaits == AWAITS_OTHER_POSTS && silence < A_WHILE;
         if (now >= polling->slept_at + REST_EVERY)
             return silence < POLL_BEFORE_A_REST;
     }
-    return silence < (prospect.from_a_gpu ? POLL_FOR_GPUS : POLL_FOR_HOSTS);
+    return silence < POLL_FOR;
 }
 
-uint64_t polling_nap(const struct polling *polling, uint64_t now)
+uint64_t polling_nap(uint64_t silence)
 {
-    return MIN(MAX((now - polling->last_news) / NAPS_PER_SILENCE, SHORTEST_NAP), LONGEST_NAP);
+    return MIN(MAX(silence / NAPS_PER_SILENCE, SHORTEST_NAP), LONGEST_NAP);
 }

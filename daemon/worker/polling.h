@@ -1,4 +1,5 @@
-/* Whether a worker with nothing to do yields and looks again, or sleeps. No I/O, and no clock. */
+/* Whether a worker whose ranks are all on the host yields and looks again, or sleeps. No I/O, and
+ * no clock. */
 #pragma once
 
 #include "proto/backoff.h"
@@ -27,4 +28,4 @@ void polling_note_yield(struct polling *polling, uint64_t length, uint64_t neede
 bool polling_goes_on(const struct polling *polling, struct prospect prospect, uint64_t now);
 
 /* For when nothing would wake the worker. */
-uint64_t polling_nap(const struct polling *polling, uint64_t now);
+uint64_t polling_nap(uint64_t silence);

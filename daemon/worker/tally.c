@@ -4,7 +4,6 @@
 #include "proto/merge.h"
 
 #include <sys/param.h>
-#include <uthash.h>
 
 /* Shorter waits are not worth comparing names for. */
 #define COSTLY_FROM (SBN_MILLISECOND / 10)
@@ -54,9 +53,7 @@ static void fade(struct figures *figures, uint64_t now)
 /* In a full set, a newcomer takes the lightest layer's place. */
 static uint64_t *weight_of(struct figures *figures, const struct sbn_header *request)
 {
-    unsigned hash;
-    HASH_VALUE(request->layer, request->layer_length, hash);
-    uint64_t key = (uint64_t)hash * 2 + (request->operation == SBN_OP_SUMS);
+    uint64_t key = hub_layer_hash(request);
     struct layer_weight *set = figures->layers[key % LAYER_SETS], *lightest = set;
     for (struct layer_weight *layer = set; layer < set + LAYERS_PER_SET; layer++) {
         if (layer->key == key)

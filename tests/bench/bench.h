@@ -45,6 +45,7 @@ bool bench_exchange(void);
 bool bench_figures(void);
 bool bench_scale(void);
 bool bench_neighbours(void);
+bool bench_silent_posts(void);
 bool bench_kernels(void);
 bool bench_service(void);
 bool bench_coordinator(void);

@@ -15,6 +15,7 @@ int main(int argc, char **argv)
                  {"figures", bench_figures},
                  {"scale", bench_scale},
                  {"neighbours", bench_neighbours},
+                 {"silent-posts", bench_silent_posts},
                  {"kernels", bench_kernels},
                  {"service", bench_service},
                  {"coordinator", bench_coordinator},

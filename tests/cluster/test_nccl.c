@@ -6,9 +6,10 @@
 #include "tests/support/workload.h"
 
 #include <dlfcn.h>
+#include <errno.h>
+#include <seccomp.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 enum milestone { READY, RELEASED };
@@ -17,6 +18,8 @@ static char search_path[512];
 
 static void use_nccl(int node, const char *variable, const char *another)
 {
+    if (!has_landlock())
+        skip();
     if (nodes[node].daemon.pid)
         node_stop(node, SIGTERM);
     node_configure(node, TEXT("10.77.0.%d", node + 1), cluster_key_file(), "transport = nccl");
@@ -137,8 +140,6 @@ static void the_worker_takes_a_gpu_of_its_ranks_and_cannot_read_the_key(void **s
     assert_true(job_finish(job));
     assert_contains(node_log(0), "a stream on GPU 0");
     assert_contains(node_log(1), "a stream on GPU 1");
-    if (syscall(SYS_landlock_create_ruleset, NULL, 0, 1) < 0)
-        skip();
     assert_contains(node_log(1), "opens the file: Permission denied");
 }
 
@@ -171,6 +172,7 @@ static void where_nccl_cannot_start_the_join_says_why(void **state)
         {"CUDA_SIM=no-gpu", NULL, SYNCBN_ERR_CUDA, "no device in the simulator"},
         {"CUDA_SIM=other-gpus", NULL, SYNCBN_ERR_CUDA, "not among the 8 that the daemon can"},
         {"CUDA_SIM=exclusive", NULL, SYNCBN_ERR_CUDA, "would lock the trainer out"},
+        {"CUDA_SIM=mps", NULL, SYNCBN_ERR_CUDA, "would be a client of MPS"},
         {"NCCL_SIM=init-fails", NULL, SYNCBN_ERR_NETWORK, "NCCL cannot connect: a system err"},
     };
     BEGIN_CLUSTER(2, "");
@@ -184,6 +186,42 @@ static void where_nccl_cannot_start_the_join_says_why(void **state)
                    "transport = nccl\nnccl_library = /no/nccl.so");
     node_start(1);
     expect_no_join(&(struct obstacle){NULL, NULL, SYNCBN_ERR_CUDA, "cannot load /no/nccl.so"});
+}
+
+static void a_worker_stays_out_of_the_nodes_mps(void **state)
+{
+    BEGIN_CLUSTER(2, "");
+    for (int node = 0; node < 2; node++)
+        use_nccl(node, "CUDA_MPS_PIPE_DIRECTORY=/tmp/nvidia-mps", NULL);
+    assert_int_equal(run_workload("01", 0), run_workload("01", 1));
+}
+
+/* For this thread and all that it starts, so this test comes last. */
+static void take_landlock_away(void)
+{
+    scmp_filter_ctx filter = seccomp_init(SCMP_ACT_ALLOW);
+    EXPECT(seccomp_rule_add(filter, SCMP_ACT_ERRNO(ENOSYS), SCMP_SYS(landlock_create_ruleset), 0) ==
+               0 &&
+           seccomp_load(filter) == 0);
+    seccomp_release(filter);
+}
+
+static void without_landlock_nccl_is_refused_and_ucx_works(void **state)
+{
+    START_CLUSTER(2);
+    uint32_t with_landlock = run_workload("01", 0);
+    for (int node = 0; node < 2; node++)
+        use_nccl(node, NULL, NULL);
+    take_landlock_away();
+    node_stop(1, SIGTERM);
+    node_start(1);
+    expect_no_join(&(struct obstacle){NULL, NULL, SYNCBN_ERR_SYSTEM, "no Landlock"});
+    for (int node = 0; node < 2; node++) {
+        node_stop(node, SIGTERM);
+        node_configure(node, TEXT("10.77.0.%d", node + 1), cluster_key_file(), "");
+        node_start(node);
+    }
+    assert_int_equal(run_workload("01", 0), with_landlock);
 }
 
 int main(void)
@@ -200,6 +238,8 @@ int main(void)
         CLUSTER_TEST(a_gather_that_cannot_end_or_be_aborted_does_not_outlive_its_group),
         CLUSTER_TEST(the_worker_takes_a_gpu_of_its_ranks_and_cannot_read_the_key),
         CLUSTER_TEST(where_nccl_cannot_start_the_join_says_why),
+        CLUSTER_TEST(a_worker_stays_out_of_the_nodes_mps),
+        CLUSTER_TEST(without_landlock_nccl_is_refused_and_ucx_works),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

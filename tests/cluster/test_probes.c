@@ -84,8 +84,8 @@ static void health_runs_a_layer_on_each_gpu(void **state)
     const char *driver = TEXT("LD_LIBRARY_PATH=%s", built("tests/sim"));
     const char *control = built("bin/syncbnctl");
     expect_verdict(RUN("env", driver, control, "health", "--gpu", socket), 0, "ran on 8 GPUs");
-    expect_verdict(RUN("env", driver, "CUDA_SIM=no-gpu", control, "health", "--gpu", socket),
-                   1, "no device in the simulator");
+    expect_verdict(RUN("env", driver, "CUDA_SIM=no-gpu", control, "health", "--gpu", socket), 1,
+                   "no device in the simulator");
 }
 
 static void stall(struct rank *self)

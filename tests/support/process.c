@@ -48,6 +48,11 @@ int wait_for_child(pid_t pid)
     return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 }
 
+bool has_landlock(void)
+{
+    return syscall(SYS_landlock_create_ruleset, NULL, 0, 1) > 0;
+}
+
 const char *built(const char *relative)
 {
     static char paths[4][PATH_MAX];

@@ -14,6 +14,8 @@ void share_barrier(pthread_barrier_t *barrier, int processes);
 /* In a child of root. */
 void become_user(uid_t uid);
 
+bool has_landlock(void);
+
 /* The exit status, or 128 and the signal's number. */
 int wait_for_child(pid_t pid);
 

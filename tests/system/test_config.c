@@ -75,7 +75,8 @@ static void a_mistake_is_named_with_its_line_and_what_is_allowed(void **state)
     expect_refusal(CLUSTER "transport = mpi\n", 4, "\"mpi\"; it must be ucx or nccl");
     expect_refusal(CLUSTER "transport =\n", 4, "\"\"; it must be ucx or nccl");
     expect_refusal(CLUSTER "Listen = 127.0.0.1:1\n", 4, "already set in line 2");
-    expect_refusal(CLUSTER "[clutser]\n", 4, "the sections are [cluster], [http] and [limits]");
+    expect_refusal(CLUSTER "[clutser]\n", 4,
+                   "the sections are [cluster], [http], [worker] and [limits]");
     expect_refusal("listen = a:1\n", 1, "outside a section");
     expect_refusal(CLUSTER "transport ucx\nbad = too\n", 4, "\"key = value\"");
     expect_refusal("\n[cluster\n", 2, "\"[section]\"");
@@ -154,6 +155,25 @@ static void http_needs_an_address(void **state)
     expect_refusal("[http]\nlisten = 9461\n", 2, "HOST:PORT");
 }
 
+static void workers_cpus_are_a_list_as_taskset_takes_it(void **state)
+{
+    static const char *const same[] = {"0-1022", "0,1-7,8 - 1022", "\"5-1022, 0-5\" ; all"};
+    static const char *const bad[] = {"",   "a",   "1-",   "-1",  "3-1",
+                                      "0,", "0 1", "1024", "0x3", "0-3:2"};
+    for (int i = 0; i < COUNT_OF(same); i++)
+        assert_contains(check(TEXT("[Worker]\r\nCPUs = %s\r\n", same[i]))->output,
+                        "[worker]\ncpus = 0-1022\n");
+    assert_contains(check("[worker]\ncpus = 1023,0-1020,1022\n")->output,
+                    "cpus = 0-1020,1022-1023\n");
+    for (int i = 0; i < COUNT_OF(bad); i++)
+        expect_refusal(TEXT("[worker]\ncpus = %s\n", bad[i]), 2, "such as 0-3,8");
+    expect_refusal("[worker]\ncpus = 1023\n", 2, "names no CPU that this process may use");
+    assert_contains(
+        RUN("env", "SYNCBN_WORKER_CPUS=all", built("bin/syncbnd"), "--check-config", "/dev/null")
+            ->output,
+        "SYNCBN_WORKER_CPUS is \"all\"; it must be a list");
+}
+
 int main(void)
 {
 #define FILE_TEST(test) cmocka_unit_test_setup_teardown(test, make_directory, remove_directory)
@@ -163,6 +183,7 @@ int main(void)
         FILE_TEST(a_key_must_be_private_and_whole),
         FILE_TEST(an_access_list_may_admit_this_user_alone),
         FILE_TEST(http_needs_an_address),
+        FILE_TEST(workers_cpus_are_a_list_as_taskset_takes_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -6,11 +6,13 @@
 #include "tests/support/process.h"
 #include "tests/support/unit.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <sys/ptrace.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -58,14 +60,14 @@ static void *await_then_pry(void *start)
     return NULL;
 }
 
-static void be_confined(bool has_landlock)
+static void be_confined(bool with_landlock)
 {
     struct sbn_error error;
     bool enforced = false;
     pid_t parent = getppid();
     pthread_barrier_t start;
     pthread_t thread;
-    if (has_landlock)
+    if (with_landlock)
         REQUIRE(!confine_files(&assignment, &enforced, &error));
     /* A transport has threads by the time that the calls are confined. */
     bool has_thread = assignment.nodes > 1;
@@ -74,6 +76,8 @@ static void be_confined(bool has_landlock)
     REQUIRE(!confine_calls(&assignment, &error));
     if (has_thread) {
         REQUIRE(open(neighbour, O_RDONLY) >= 0 && socket(AF_INET, SOCK_STREAM, 0) >= 0);
+        /* A request to a GPU under WSL reaches the file, which here is none. */
+        REQUIRE(ioctl(-1, _IOWR(0x47, 1, int), NULL) < 0 && errno == EBADF);
         REQUIRE(enforced || !confine_opening(&error));
         pthread_barrier_wait(&start);
         REQUIRE(pthread_join(thread, NULL) == 0);
@@ -94,7 +98,8 @@ static void a_worker_reaches_neither_the_key_nor_its_parent(void **state)
     format_text(neighbour, sizeof neighbour, "%s/library", directory);
     write_file(assignment.key_file, "secret", 0600);
     write_file(neighbour, "code", 0600);
-    for (int kind = 0; kind < 6; kind++) {
+    /* NCCL does not run without Landlock. */
+    for (int kind = has_landlock() ? 0 : 3; kind < 5; kind++) {
         assignment.nodes = kind % 3 ? 2 : 1;
         assignment.transport = kind % 3 == 2 ? TRANSPORT_NCCL : TRANSPORT_UCX;
         pid_t child = fork_child();
