@@ -1,10 +1,11 @@
 #include "client/exchange.h"
 
-#include "client/gpu.h"
+#include "client/drain.h"
 #include "proto/atomic.h"
 #include "proto/handshake.h"
 #include "proto/text.h"
 
+#include <math.h>
 #include <string.h>
 
 sbn_status sbn_exchange_allowed(const syncbn_group *group)
@@ -50,7 +51,7 @@ sbn_status sbn_exchange_reject(syncbn_group *group)
     struct sbn_error why = *sbn_thread_error();
     /* The worker takes the count as this rank's at its next exchange, so earlier ones must be done.
      */
-    if (!sbn_gpu_drain(group))
+    if (!sbn_drain(group))
         sbn_reject(group->segment, &why, group->doorbell);
     *sbn_thread_error() = why;
     return why.status;
@@ -70,7 +71,7 @@ syncbn_status syncbn_reject(syncbn_group *group, const char *reason)
 sbn_status sbn_exchange_begin(syncbn_group *group, const struct sbn_header *request,
                               struct sbn_slot **slot)
 {
-    sbn_status status = sbn_gpu_drain(group);
+    sbn_status status = sbn_drain(group);
     if (!status)
         status = sbn_group_failure(group);
     if (status)

@@ -1,7 +1,7 @@
 /* How a group comes to have failed, and stays so. */
 #include "client/group.h"
 
-#include "client/gpu.h"
+#include "client/drain.h"
 #include "client/session.h"
 #include "proto/atomic.h"
 #include "proto/handshake.h"
@@ -68,6 +68,16 @@ syncbn_status syncbn_peek(syncbn_group *group)
     return sbn_public(status ? status : describe_failure(group, sbn_thread_error()));
 }
 
+syncbn_status syncbn_peek_results(syncbn_group *group)
+{
+    syncbn_status status = syncbn_peek(group);
+    if (!status || !group || group->inherited)
+        return status;
+    const struct sbn_segment *segment = group->segment;
+    bool awaits_a_reply = sbn_load(&segment->rank.enqueued) > sbn_load(&segment->worker.replied);
+    return awaits_a_reply || sbn_load(&segment->rank.gpu_wrote_nan) ? status : SYNCBN_OK;
+}
+
 uint64_t sbn_group_next_look(const syncbn_group *group, uint64_t deadline)
 {
     uint64_t soon = group->interrupted ? sbn_roughly_now() + 100 * SBN_MILLISECOND : SBN_NEVER;
@@ -106,6 +116,6 @@ syncbn_status syncbn_check(syncbn_group *group)
 {
     sbn_status status = sbn_group_usable(group);
     if (!status)
-        status = sbn_gpu_drain(group);
+        status = sbn_drain(group);
     return sbn_public(status ? status : sbn_group_failure(group));
 }

@@ -13,11 +13,12 @@ sbn_status sbn_gpu_admit(syncbn_group *group, const struct sbn_layer *layer, voi
 /* Enqueues a call that was admitted. */
 sbn_status sbn_gpu_run(syncbn_group *group, const struct sbn_layer_call *call, void *stream);
 
-/* Waits until no kernel of the group is queued or running. */
-sbn_status sbn_gpu_drain(syncbn_group *group);
+/* Whether a kernel of the group is queued or running. It does not wait, and leaves the thread's
+ * current device as it is. */
+sbn_status sbn_gpu_query(syncbn_group *group, bool *busy);
 
 /* Between the host and the current device, either way, after all that is queued there. */
 sbn_status sbn_gpu_copy(void *to, const void *from, size_t size);
 
-/* Drains, and frees what attaching made. */
+/* Frees what attaching made. The group must be drained. CUDA may wait for the whole device. */
 void sbn_gpu_release(syncbn_group *group);

@@ -1,4 +1,5 @@
 /* Ids, joining and leaving. */
+#include "client/drain.h"
 #include "client/environment.h"
 #include "client/forks.h"
 #include "client/gpu.h"
@@ -129,9 +130,21 @@ void syncbn_leave(syncbn_group *group)
     if (!group->inherited) {
         /* Callers leave on their way to reporting a failure. */
         struct sbn_error kept = *sbn_thread_error();
-        sbn_gpu_release(group);
+        group->interrupted = NULL;
+        sbn_drain(group);
         sbn_session_end(group);
+        sbn_gpu_release(group);
         *sbn_thread_error() = kept;
     }
     free_group(group);
+}
+
+/* Nothing is freed, since kernels may still use it. */
+syncbn_status syncbn_leave_at_exit(syncbn_group *group, int exit_status)
+{
+    if (!group || group->inherited)
+        return SYNCBN_OK;
+    sbn_drain_at_exit(group, exit_status);
+    sbn_session_end(group);
+    return syncbn_peek_results(group);
 }

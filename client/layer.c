@@ -1,4 +1,5 @@
 /* The whole layer: its entry points, and its course on the host. */
+#include "client/drain.h"
 #include "client/environment.h"
 #include "client/exchange.h"
 #include "client/gpu.h"
@@ -104,7 +105,7 @@ syncbn_status syncbn_backward_is_wanted(syncbn_group *group, bool *wanted)
 {
     if (!wanted)
         return sbn_public(client_fail(SBN_ERR_ARGUMENT, "the place for the answer is NULL"));
-    if (sbn_exchange_allowed(group) || sbn_gpu_drain(group))
+    if (sbn_exchange_allowed(group) || sbn_drain(group))
         return sbn_public(sbn_thread_error()->status);
     const struct sbn_segment *segment = group->segment;
     *wanted = segment->reply.header.wants_backward;

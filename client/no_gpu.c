@@ -22,8 +22,9 @@ sbn_status sbn_gpu_copy(void *to, const void *from, size_t size)
     return sbn_gpu_attach(NULL);
 }
 
-sbn_status sbn_gpu_drain(syncbn_group *group)
+sbn_status sbn_gpu_query(syncbn_group *group, bool *busy)
 {
+    *busy = false;
     return SBN_OK;
 }
 

@@ -14,7 +14,7 @@ carry() {
 
 rm -rf "$out"
 mkdir -p "$out/lib"
-for program in "${programs[@]}"; do
+for program in "${programs[@]}" lib/libsyncbn-exit-hook.so; do
     carry "$build/$program" "$program"
 done
 ldd "${programs[@]/#/$build/}" | awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|pthread)\./ {print $3}' | sort -u >"$out/list"

@@ -40,6 +40,7 @@ sbn_status sbn_cuda_driver_load(struct sbn_cuda_driver *driver, struct sbn_error
         {"cuDeviceGetAttribute", &driver->device_attribute},
         {"cuCtxGetDevice", &driver->current_device},
         {"cuDevicePrimaryCtxRetain", &driver->retain_context},
+        {"cuCtxGetCurrent", &driver->get_context},
         {"cuCtxSetCurrent", &driver->set_context},
         {"cuMemHostAlloc", &driver->allocate_host},
         {"cuMemFreeHost", &driver->free_host},

@@ -6,6 +6,7 @@
 #include <stddef.h>
 
 enum { SBN_CU_NOT_READY = 600, SBN_CU_COMPUTE_MODE = 20, SBN_CU_DEFAULT_COMPUTE_MODE = 0 };
+enum { SBN_CU_MPS_ENABLED = 133 }; /* from CUDA 12.3 on */
 enum { SBN_CU_PORTABLE_MAPPED = 3, SBN_CU_NON_BLOCKING = 1 };
 
 /* Each returns 0 for success. */
@@ -18,6 +19,7 @@ struct sbn_cuda_driver {
     int (*device_attribute)(int *value, int attribute, int device);
     int (*current_device)(int *device);
     int (*retain_context)(void **context, int device);
+    int (*get_context)(void **context);
     int (*set_context)(void *context);
     int (*allocate_host)(void **memory, size_t size, unsigned flags);
     int (*free_host)(void *memory);

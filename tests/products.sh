@@ -180,6 +180,19 @@ every_kernel_compiles_for_every_target_without_spills() {
     grep 'stack frame' "$report" | sort | uniq -c | awk '{print} END {exit !(NR == 1 && $2 + $6 + $10 == 0)}'
 }
 
+# ptxas may fuse a multiply and an add unless each names its rounding.
+no_multiply_and_add_can_be_fused_unless_the_source_says_so() {
+    for arch in $CUDA_ARCHS; do
+        local ptx=("$build"/obj/kernels/cuda/launch.kept/*"$arch".ptx)
+        [ -e "${ptx[0]}" ] || ptx=("$build"/obj/kernels/cuda/launch.kept/launch.ptx)
+        test "$(grep -cE '\s(mul|add|sub)\.f(32|64)\s' "${ptx[0]}")" = 0
+        # These update the running statistics, and their source has no fma in fp64 for fp32 tensors.
+        awk '/\.entry/ {inside = /transform_kernelIL9sbn_dtype1/} inside' "${ptx[0]}" >"$scratch/transforms"
+        grep -q 'mul\.rn\.f64' "$scratch/transforms"
+        test "$(grep -c 'fma\.rn\.f64' "$scratch/transforms")" = 0
+    done
+}
+
 the_gpu_check_fails_where_there_is_no_gpu() {
     cp -a "$build/gpu-check" "$scratch/moved"
     if "$scratch/moved/run" --out "$scratch/none" >"$scratch/said" 2>&1; then false; fi
@@ -207,5 +220,6 @@ check the_report_gives_the_median_ratio_and_its_interval
 check the_gpu_check_lists_a_skipped_part_as_not_run
 check the_gpu_check_ends_all_that_a_late_part_started_and_goes_on
 check_with_cuda every_kernel_compiles_for_every_target_without_spills
+check_with_cuda no_multiply_and_add_can_be_fused_unless_the_source_says_so
 check_with_cuda the_gpu_check_fails_where_there_is_no_gpu
 finish

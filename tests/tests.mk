@@ -11,13 +11,13 @@ $(BUILD)/tests/unit-%: $(BUILD)/obj/tests/unit/test_%.o $(KERNELS) $(DAEMON_COMM
 	$(call link,$(TEST_LIBS))
 
 $(BUILD)/tests/unit-gate: $(BUILD)/obj/daemon/worker/gate.o
-$(BUILD)/tests/unit-polling: $(BUILD)/obj/daemon/worker/polling.o
-$(BUILD)/tests/unit-tally: $(BUILD)/obj/daemon/worker/tally.o
-$(BUILD)/tests/unit-handshake: $(call objects,$(patsubst %,daemon/worker/%.c,loop polling link exchange reporter hub tally))
+$(BUILD)/tests/unit-polling: $(call objects,daemon/worker/polling.c daemon/worker/gpu_polling.c)
+$(BUILD)/tests/unit-tally: $(call objects,daemon/worker/tally.c daemon/worker/hub.c)
+$(BUILD)/tests/unit-handshake: $(call objects,$(patsubst %,daemon/worker/%.c,affinity loop polling gpu_polling link exchange reporter hub tally))
 
 SYSTEM_TESTS :=  $(call programs_in,system,system)
 $(BUILD)/tests/system-confinement: $(call objects,$(wildcard daemon/worker/confine_*.c))
-$(BUILD)/tests/system-confinement: TEST_LIBS += $(call libraries,libseccomp)
+$(BUILD)/tests/system-confinement $(BUILD)/tests/cluster-nccl: TEST_LIBS += $(call libraries,libseccomp)
 $(BUILD)/tests/system-%: $(BUILD)/obj/tests/system/test_%.o $(SUPPORT) $(PROTO) $(SHARED)
 	$(call link,$(TEST_LIBS))
 $(BUILD)/tests/system-values $(BUILD)/tests/system-threads: $(BUILD)/obj/tests/system/cpu_placements.o $(KERNELS)

@@ -4,29 +4,6 @@
 
 #include <stdlib.h>
 
-sbn_status sbn_cuda_status(cudaError_t result, const char *action)
-{
-    if (result == cudaSuccess)
-        return SBN_OK;
-    return client_fail(SBN_ERR_CUDA, "cannot %s: %s (CUDA error %d)", action,
-                       cudaGetErrorString(result), (int)result);
-}
-
-sbn_status sbn_locate_stream(cudaStream_t stream, struct sbn_stream_place *place)
-{
-    enum cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    *place = (struct sbn_stream_place){.stream = stream, .thread = pthread_self()};
-#if CUDART_VERSION >= 13000
-    cudaError_t result =
-        cudaStreamGetCaptureInfo(stream, &status, &place->capture, NULL, NULL, NULL, NULL);
-#else
-    cudaError_t result =
-        cudaStreamGetCaptureInfo(stream, &status, &place->capture, NULL, NULL, NULL);
-#endif
-    place->capturing = status != cudaStreamCaptureStatusNone;
-    return sbn_cuda_status(result, "use the CUDA stream");
-}
-
 /* On a stream of its own, so as not to wait for what the application has queued. */
 static cudaError_t clear_workspace(struct sbn_cuda_workspace *workspace)
 {
@@ -41,10 +18,21 @@ static cudaError_t clear_workspace(struct sbn_cuda_workspace *workspace)
     return result;
 }
 
+/* Runtimes and drivers before 12.2 do not know, and the headers of those have no name for it. */
+static uint32_t numa_node_plus_one(int device)
+{
+    enum { HOST_NUMA_ID = 134 };
+    int node = -1;
+    return cudaDeviceGetAttribute(&node, (enum cudaDeviceAttr)HOST_NUMA_ID, device) == cudaSuccess
+               ? (uint32_t)(node + 1)
+               : 0;
+}
+
 static sbn_status set_up(struct sbn_gpu *gpu, struct sbn_segment *segment)
 {
     struct cudaDeviceProp properties;
     if (sbn_cuda_status(cudaGetDeviceProperties(&properties, gpu->device), "query the GPU") ||
+        sbn_cuda_driver_load(&gpu->driver, sbn_thread_error()) ||
         sbn_cuda_status(sbn_cuda_preload(), "load the CUDA kernels") ||
         sbn_cuda_status(cudaHostRegister(segment, offsetof(struct sbn_segment, directory),
                                          cudaHostRegisterPortable | cudaHostRegisterMapped),
@@ -57,33 +45,26 @@ static sbn_status set_up(struct sbn_gpu *gpu, struct sbn_segment *segment)
         sbn_cuda_status(cudaMalloc((void **)&gpu->workspace, sizeof *gpu->workspace),
                         "allocate the workspace on the GPU") ||
         sbn_cuda_status(clear_workspace(gpu->workspace), "clear the workspace on the GPU") ||
-        sbn_cuda_status(cudaEventCreateWithFlags(&gpu->queued.event, cudaEventDisableTiming),
-                        "create a CUDA event") ||
-        sbn_cuda_status(cudaEventCreateWithFlags(&gpu->captured.event, cudaEventDisableTiming),
-                        "create a CUDA event"))
+        sbn_ordering_create(&gpu->ordering) ||
+        sbn_cuda_driver_check(&gpu->driver, gpu->driver.get_context(&gpu->context),
+                              "find the CUDA context", sbn_thread_error()))
         return SBN_ERR_CUDA;
+    sbn_store(&segment->rank.gpu_numa_node, numa_node_plus_one(gpu->device));
     sbn_store(&segment->rank.gpu, sbn_gpu_digest(properties.uuid.bytes));
     return SBN_OK;
 }
 
 static void tear_down(struct sbn_gpu *gpu, struct sbn_segment *segment)
 {
-    if (gpu->captured.event)
-        cudaEventDestroy(gpu->captured.event);
-    if (gpu->queued.event)
-        cudaEventDestroy(gpu->queued.event);
+    sbn_ordering_destroy(&gpu->ordering);
     if (gpu->workspace)
         cudaFree(gpu->workspace);
     if (gpu->registered)
         cudaHostUnregister(segment);
-    free(gpu);
 }
 
-sbn_status sbn_gpu_attach(syncbn_group *group)
+sbn_status sbn_gpu_attach_to(syncbn_group *group, int device)
 {
-    int device = 0;
-    if (sbn_cuda_status(cudaGetDevice(&device), "use a GPU"))
-        return SBN_ERR_CUDA;
     if (group->gpu && group->gpu->device != device)
         return client_fail(SBN_ERR_ARGUMENT,
                            "the group is bound to CUDA device %d, but the current device is %d",
@@ -95,38 +76,44 @@ sbn_status sbn_gpu_attach(syncbn_group *group)
     if (!gpu)
         return client_fail(SBN_ERR_SYSTEM, "out of memory for a group's CUDA state");
     gpu->device = device;
-    sbn_status status = set_up(gpu, group->segment);
-    if (status)
+    if (set_up(gpu, group->segment)) {
         tear_down(gpu, group->segment);
-    else
-        group->gpu = gpu;
-    return status;
+        free(gpu);
+        return SBN_ERR_CUDA;
+    }
+    group->gpu = gpu;
+    return SBN_OK;
 }
 
-/* Returns the device to go back to. */
-static int switch_device(int device)
+sbn_status sbn_gpu_attach(syncbn_group *group)
 {
-    int before = device;
-    cudaGetDevice(&before);
-    if (before != device)
-        cudaSetDevice(device);
+    int device = 0;
+    if (sbn_cuda_status(cudaGetDevice(&device), "use a GPU"))
+        return SBN_ERR_CUDA;
+    return sbn_gpu_attach_to(group, device);
+}
+
+/* Returns the context to go back to, which may be none. Going back by the device's number would
+ * make a context on device 0, which is what a thread without one reports. */
+static void *switch_context(const struct sbn_gpu *gpu, void *context)
+{
+    void *before = NULL;
+    gpu->driver.get_context(&before);
+    if (before != context)
+        gpu->driver.set_context(context);
     return before;
 }
 
-sbn_status sbn_gpu_drain(syncbn_group *group)
+sbn_status sbn_gpu_query(syncbn_group *group, bool *busy)
 {
     struct sbn_gpu *gpu = group->gpu;
-    if (!gpu || (!gpu->queued.set && !gpu->captured.set))
+    *busy = false;
+    if (!gpu)
         return SBN_OK;
-    int before = switch_device(gpu->device);
-    /* A graph may have been launched on any stream. */
-    cudaError_t result =
-        gpu->captured.set ? cudaDeviceSynchronize() : cudaEventSynchronize(gpu->queued.event);
-    switch_device(before);
-    if (sbn_cuda_status(result, "wait for the group's CUDA work"))
-        return sbn_group_break(group);
-    gpu->queued.set = false;
-    return SBN_OK;
+    void *before = switch_context(gpu, gpu->context);
+    sbn_status status = sbn_ordering_query(&gpu->ordering, busy);
+    switch_context(gpu, before);
+    return status;
 }
 
 sbn_status sbn_gpu_copy(void *to, const void *from, size_t size)
@@ -142,11 +129,12 @@ sbn_status sbn_gpu_copy(void *to, const void *from, size_t size)
 
 void sbn_gpu_release(syncbn_group *group)
 {
-    if (!group->gpu)
+    struct sbn_gpu *gpu = group->gpu;
+    if (!gpu)
         return;
-    sbn_gpu_drain(group);
-    int before = switch_device(group->gpu->device);
-    tear_down(group->gpu, group->segment);
+    void *before = switch_context(gpu, gpu->context);
+    tear_down(gpu, group->segment);
+    switch_context(gpu, before);
+    free(gpu);
     group->gpu = NULL;
-    switch_device(before);
 }

@@ -4,34 +4,11 @@
  * polls would hold up a peer on the same GPU, though. So until the worker has said that no peer is
  * there, the kernel only posts, the host waits, and a small kernel collects the reply. */
 #include "client/cuda/attachment.h"
+#include "client/cuda/pointers.h"
+#include "client/drain.h"
 #include "client/exchange.h"
 #include "proto/atomic.h"
 #include "proto/handshake.h"
-
-/* A kernel that touched plain host memory would ruin the application's CUDA context. */
-static sbn_status check_reachable(const void *data, const char *name)
-{
-    struct cudaPointerAttributes attributes;
-    if (!data)
-        return SBN_OK;
-    if (sbn_cuda_status(cudaPointerGetAttributes(&attributes, data), "use a GPU"))
-        return SBN_ERR_CUDA;
-    if (attributes.type == cudaMemoryTypeUnregistered)
-        return client_fail(SBN_ERR_ARGUMENT, "the batch is on CUDA, but %s is in plain host memory",
-                           name);
-    return SBN_OK;
-}
-
-static sbn_status check_memory(const struct sbn_layer *layer)
-{
-    /* One of each kind that callers allocate together: asking about all would slow every call. */
-    if (check_reachable(layer->tensors.views[SBN_X].data, "x") ||
-        check_reachable(layer->training ? layer->saved : NULL, "saved") ||
-        check_reachable(layer->weight, "weight") ||
-        check_reachable(layer->running_mean, "running_mean"))
-        return sbn_thread_error()->status;
-    return SBN_OK;
-}
 
 static bool uses_workspace(const syncbn_group *group, const struct sbn_layer *layer)
 {
@@ -40,7 +17,10 @@ static bool uses_workspace(const syncbn_group *group, const struct sbn_layer *la
 
 sbn_status sbn_gpu_admit(syncbn_group *group, const struct sbn_layer *layer, void *stream)
 {
-    sbn_status status = check_memory(layer);
+    int device = 0;
+    if (sbn_cuda_status(cudaGetDevice(&device), "use a GPU"))
+        return SBN_ERR_CUDA;
+    sbn_status status = sbn_check_pointers(layer, device, stream);
     if (status || !uses_workspace(group, layer))
         return status;
     if (!group->gpu) {
@@ -48,16 +28,15 @@ sbn_status sbn_gpu_admit(syncbn_group *group, const struct sbn_layer *layer, voi
         if (sbn_locate_stream(stream, &place))
             return SBN_ERR_CUDA;
         if (place.capturing)
-            return client_fail(SBN_ERR_STATE, "a group cannot set itself up on the GPU during a "
-                                              "capture; call syncbn_prepare_cuda before it");
+            return client_fail(SBN_ERR_STATE,
+                               "a group cannot set itself up on the GPU during a capture; run one "
+                               "training step before it, or in C call syncbn_prepare_cuda");
     }
-    return sbn_gpu_attach(group);
+    return sbn_gpu_attach_to(group, device);
 }
 
 static sbn_status launch_transform(const struct sbn_cuda_call *call, cudaStream_t stream)
 {
-    if (!sbn_needs_transform(&call->layer))
-        return SBN_OK;
     return sbn_cuda_status(sbn_cuda_transform(call, stream), "launch a CUDA kernel");
 }
 
@@ -76,33 +55,12 @@ static sbn_status evaluate_alone(const struct sbn_layer *layer, cudaStream_t str
         return SBN_ERR_CUDA;
     struct sbn_cuda_call call = {.layer = *layer};
     if (sbn_needs_reduce(layer)) {
-        call.plan = sbn_cuda_make_plan(&layer->tensors, multiprocessors, false);
+        call.plan = sbn_cuda_make_plan(layer, multiprocessors, false);
         if (launch_reduce(&call, stream))
             return SBN_ERR_CUDA;
     }
-    call.plan = sbn_cuda_make_plan(&layer->tensors, multiprocessors, true);
+    call.plan = sbn_cuda_make_plan(layer, multiprocessors, true);
     return launch_transform(&call, stream);
-}
-
-/* One call at a time may use the workspace and the segment. */
-static sbn_status follow_mark(const struct sbn_stream_mark *mark,
-                              const struct sbn_stream_place *place)
-{
-    const struct sbn_stream_place *last = &mark->place;
-    bool same_stream =
-        last->stream == place->stream &&
-        (place->stream != cudaStreamPerThread || pthread_equal(last->thread, place->thread));
-    if (!mark->set || same_stream || (place->capturing && last->capture != place->capture))
-        return SBN_OK;
-    return sbn_cuda_status(cudaStreamWaitEvent(place->stream, mark->event, 0),
-                           "order two CUDA streams");
-}
-
-static sbn_status set_mark(struct sbn_stream_mark *mark, const struct sbn_stream_place *place)
-{
-    mark->set = true;
-    mark->place = *place;
-    return sbn_cuda_status(cudaEventRecord(mark->event, place->stream), "record a CUDA event");
 }
 
 static void warn_worker(syncbn_group *group, const struct sbn_stream_place *place)
@@ -119,12 +77,14 @@ static void warn_worker(syncbn_group *group, const struct sbn_stream_place *plac
 
 /* Whatever the wait comes to, the kernels after it find the same in the segment. */
 static sbn_status wait_on_host(syncbn_group *group, const struct sbn_cuda_call *call,
-                               cudaStream_t stream)
+                               const struct sbn_stream_place *place)
 {
-    if (sbn_cuda_status(cudaStreamSynchronize(stream), "wait for the CUDA stream"))
+    if (sbn_ordering_end_call(&group->gpu->ordering, place))
         return SBN_ERR_CUDA;
-    sbn_exchange_await(group, sbn_load(&group->segment->rank.posted), sbn_exchange_deadline(group));
-    return sbn_cuda_status(sbn_cuda_collect(call, stream), "launch a CUDA kernel");
+    if (!sbn_drain(group))
+        sbn_exchange_await(group, sbn_load(&group->segment->rank.posted),
+                           sbn_exchange_deadline(group));
+    return sbn_cuda_status(sbn_cuda_collect(call, place->stream), "launch a CUDA kernel");
 }
 
 static sbn_status enqueue(syncbn_group *group, const struct sbn_layer_call *described,
@@ -135,10 +95,9 @@ static sbn_status enqueue(syncbn_group *group, const struct sbn_layer_call *desc
     struct sbn_stream_place place;
     if (sbn_locate_stream(stream, &place))
         return SBN_ERR_CUDA;
-    struct sbn_stream_mark *mark = place.capturing ? &gpu->captured : &gpu->queued;
     struct sbn_cuda_call call = {
         .layer = *layer,
-        .plan = sbn_cuda_make_plan(&layer->tensors, gpu->multiprocessors, true),
+        .plan = sbn_cuda_make_plan(layer, gpu->multiprocessors, true),
         .workspace = gpu->workspace,
         .segment = gpu->segment,
         .request = described->request,
@@ -150,11 +109,11 @@ static sbn_status enqueue(syncbn_group *group, const struct sbn_layer_call *desc
     if (layer->training)
         warn_worker(group, &place);
 
-    if (follow_mark(mark, &place) || launch_reduce(&call, stream) ||
-        (layer->training && !call.polls && wait_on_host(group, &call, stream)) ||
+    if (sbn_ordering_begin_call(&gpu->ordering, &place) || launch_reduce(&call, stream) ||
+        (layer->training && !call.polls && wait_on_host(group, &call, &place)) ||
         launch_transform(&call, stream))
         return SBN_ERR_CUDA;
-    return set_mark(mark, &place);
+    return sbn_ordering_end_call(&gpu->ordering, &place);
 }
 
 sbn_status sbn_gpu_run(syncbn_group *group, const struct sbn_layer_call *call, void *stream)

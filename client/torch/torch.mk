@@ -4,11 +4,15 @@ UV := $(BUILD)/uv/bin/uv
 WHEELS := $(BUILD)/wheel
 PYTHON_SOURCES := pyproject.toml $(wildcard client/torch/*.py client/torch/syncbn_torch/*.py)
 
+EXIT_HOOK := $(BUILD)/lib/libsyncbn-exit-hook.so
+$(EXIT_HOOK): $(BUILD)/obj/client/torch/exit_hook.o $(SHARED)
+	$(call link,-shared)
+
 .PHONY: native wheel
 
 # For the wheel's build, which brings patchelf.
 native:
-	@$(MAKE) $(PARALLEL) $(PROGRAMS)
+	@$(MAKE) $(PARALLEL) $(PROGRAMS) $(EXIT_HOOK)
 	$(Q)packaging/native.sh $(BUILD) $(BUILD)/native
 
 # It installs PyTorch in a fraction of pip's time.
@@ -16,7 +20,7 @@ $(UV):
 	@packaging/packages.sh install python
 	$(Q)$(PYTHON) -m venv $(BUILD)/uv && $(BUILD)/uv/bin/pip install --quiet uv
 
-$(WHEELS)/built: $(PYTHON_SOURCES) packaging/native.sh $(PROGRAMS) $(SHARED) | $(UV)
+$(WHEELS)/built: $(PYTHON_SOURCES) packaging/native.sh $(PROGRAMS) $(EXIT_HOOK) | $(UV)
 	@echo "  PACK  $(WHEELS)"
 	$(Q)rm -rf $(WHEELS) && BUILD=$(BUILD) $(UV) build --quiet --wheel --python $(PYTHON) --out-dir $(WHEELS) && touch $@
 

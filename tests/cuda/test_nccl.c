@@ -11,9 +11,9 @@
 
 static char search_path[512];
 
-static bool has_nccl(void)
+static bool can_use_nccl(void)
 {
-    return *search_path || dlopen("libnccl.so.2", RTLD_LAZY);
+    return has_landlock() && (*search_path || dlopen("libnccl.so.2", RTLD_LAZY));
 }
 
 static void start_with(const char *transport)
@@ -40,7 +40,7 @@ static uint32_t run_workload(void)
 
 static void nccl_gives_the_same_bits_as_ucx(void **state)
 {
-    if (!has_nccl())
+    if (!can_use_nccl())
         skip();
     BEGIN_CLUSTER(2, "");
     start_with("ucx");
@@ -64,7 +64,7 @@ static void run_layers_and_lose_a_worker(struct rank *self)
 
 static void a_rank_on_the_workers_gpu_waits_on_the_host_and_outlasts_it(void **state)
 {
-    if (!has_nccl())
+    if (!can_use_nccl())
         skip();
     BEGIN_CLUSTER(2, "");
     start_with("nccl");

@@ -130,7 +130,8 @@ static cudaGraphExec_t capture_step(const struct rank *self, cudaStream_t stream
     EXPECT_CUDA(cudaStreamWaitEvent(stream, event, 0));
     EXPECT_CUDA(cudaStreamEndCapture(stream, &graph));
     EXPECT_CUDA(cudaGraphGetNodes(graph, NULL, &nodes));
-    EXPECT(nodes == 4);
+    /* The fifth records an event. */
+    EXPECT(nodes == 5);
     EXPECT_CUDA(cudaGraphInstantiateWithFlags(&step, graph, 0));
     EXPECT_CUDA(cudaGraphDestroy(graph));
     EXPECT_CUDA(cudaEventDestroy(event));
@@ -172,7 +173,8 @@ static void a_capture_cannot_hold_the_set_up(struct rank *self)
     cudaStream_t stream = create_stream();
     cudaGraph_t graph = NULL;
     EXPECT_CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-    EXPECT_ERROR(forward(self, stream), SYNCBN_ERR_STATE, "syncbn_prepare_cuda");
+    EXPECT_ERROR(forward(self, stream), SYNCBN_ERR_STATE, "one training step",
+                 "syncbn_prepare_cuda");
     EXPECT_CUDA(cudaStreamEndCapture(stream, &graph));
     EXPECT_CUDA(cudaGraphDestroy(graph));
     EXPECT_OK(forward(self, stream));
@@ -198,6 +200,7 @@ static void ranks_that_share_a_gpu_wait_on_the_host_except_in_a_graph(struct ran
 static void expect_nan_from_now_on(const struct rank *self, syncbn_status status, const char *cause)
 {
     EXPECT_ERROR(syncbn_check(self->group), status, cause);
+    EXPECT_ERROR(syncbn_peek_results(self->group), status, cause);
     expect_nan_and_no_update();
     EXPECT_ERROR(forward(self, NULL), status, cause);
     EXPECT_ERROR(pass(self, true, NULL), status, cause);
@@ -263,14 +266,99 @@ static void a_replay_writes_nan_once_a_peer_has_gone(struct rank *self)
     EXPECT_CUDA(cudaGraphExecDestroy(step));
 }
 
-static void plain_host_memory_is_refused_before_a_kernel_can_fault(struct rank *self)
+static bool is_held(cudaStream_t stream)
 {
-    enter(self, false);
-    device_of_rank = SYNCBN_CUDA;
-    EXPECT_ERROR(forward(self, NULL), SYNCBN_ERR_ARGUMENT, "x is in plain host memory");
-    free(state_of_rank);
+    return cudaStreamQuery(stream) == cudaErrorNotReady;
+}
+
+/* The held kernels stand for an all-reduce that waits for this very rank. */
+static void the_host_waits_for_the_groups_work_and_no_other(struct rank *self)
+{
+    struct state *state = warm_up(self);
+    cudaStream_t stream = NULL, other = NULL;
+    cudaGraphExec_t step = NULL;
+    if (self->rank == 0) {
+        stream = create_stream();
+        other = create_stream();
+        step = capture_step(self, stream, stream);
+        EXPECT_CUDA(hold_stream(&state->release, 60 * SBN_SECOND, other));
+        EXPECT_CUDA(hold_stream(&state->release, 100 * SBN_MILLISECOND, stream));
+        EXPECT_CUDA(cudaGraphLaunch(step, stream));
+        EXPECT_CUDA(hold_stream(&state->release, 60 * SBN_SECOND, stream));
+    } else {
+        EXPECT_OK(forward(self, NULL));
+        sleep_seconds(0.1);
+        EXPECT_OK(pass(self, true, NULL));
+    }
+    expect_done(self, 2);
+    EXPECT(state->grad_x[0] == (self->rank ? 0.09375 : -0.09375));
+    EXPECT_OK(simple_reduce(self->group, "from the host"));
+    EXPECT_OK(syncbn_sit_out(self->group, NULL, 0, SYNCBN_HOST));
+    EXPECT_OK(syncbn_leave_at_exit(self->group, 0));
+    self->group = NULL;
+    if (self->rank == 0) {
+        EXPECT(is_held(stream) && is_held(other));
+        sbn_store(&state->release, 1);
+        EXPECT_CUDA(cudaDeviceSynchronize());
+        EXPECT_CUDA(cudaGraphExecDestroy(step));
+    }
+}
+
+static void a_bad_call_does_not_spoil_a_capture_or_count_as_nan(struct rank *self)
+{
     warm_up(self);
-    expect_done(self, 1);
+    EXPECT_OK(forward(self, NULL));
+    if (self->rank == 1) {
+        EXPECT_ERROR(forward(self, NULL), SYNCBN_ERR_PEER, "name is NULL");
+    } else {
+        cudaStream_t stream = create_stream();
+        cudaGraph_t graph = NULL;
+        EXPECT_CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+        EXPECT_ERROR(simple_reduce(self->group, NULL), SYNCBN_ERR_ARGUMENT, "name is NULL");
+        EXPECT_CUDA(cudaStreamEndCapture(stream, &graph));
+        EXPECT_CUDA(cudaGraphDestroy(graph));
+        EVENTUALLY(syncbn_peek(self->group));
+    }
+    EXPECT_OK(syncbn_peek_results(self->group));
+}
+
+static void a_rank_that_succeeds_finishes_its_exchanges_at_exit(struct rank *self)
+{
+    warm_up(self);
+    sleep_seconds(0.2 * self->rank);
+    for (int step = 0; step < 5; step++)
+        EXPECT_OK(forward(self, NULL));
+    EXPECT_OK(syncbn_leave_at_exit(self->group, 0));
+    self->group = NULL;
+    EXPECT(state_of_rank->batches == 6);
+}
+
+static void a_rank_that_fails_exits_at_once(struct rank *self)
+{
+    warm_up(self);
+    if (only_watches(self)) {
+        EXPECT_ERROR(simple_reduce(self->group, "bn"), SYNCBN_ERR_PEER, "exiting with status 3");
+        return;
+    }
+    EXPECT_OK(forward(self, NULL));
+    EXPECT_ERROR(syncbn_leave_at_exit(self->group, 3), SYNCBN_ERR_ABORTED, "status 3");
+    self->group = NULL;
+    expect_nan_and_no_update();
+    job_reach(self->job, DONE);
+}
+
+static void an_exit_behind_a_stuck_stream_ends(struct rank *self)
+{
+    struct state *state = warm_up(self);
+    if (only_watches(self))
+        return;
+    EXPECT_CUDA(hold_stream(&state->release, 600 * SBN_SECOND, NULL));
+    EXPECT_OK(forward(self, NULL));
+    EXPECT_ERROR(syncbn_leave_at_exit(self->group, 0), SYNCBN_ERR_TIMEOUT, "at exit");
+    self->group = NULL;
+    sbn_store(&state->release, 1);
+    expect_nan_and_no_update();
+    job_reach(self->job, DONE);
 }
 
 static void a_group_stays_on_its_device_and_leaves_the_current_one_alone(struct rank *self)
@@ -326,7 +414,11 @@ int main(void)
         SCENARIO(a_polling_kernel_outlasts_its_worker, 1, 0),
         DAEMON_TEST(a_polling_kernel_outlasts_the_daemon),
         SCENARIO(a_replay_writes_nan_once_a_peer_has_gone, 1, 0),
-        SCENARIO(plain_host_memory_is_refused_before_a_kernel_can_fault, 1, 0),
+        SCENARIO(the_host_waits_for_the_groups_work_and_no_other, 1, 0),
+        SCENARIO(a_bad_call_does_not_spoil_a_capture_or_count_as_nan, 1, 0),
+        SCENARIO(a_rank_that_succeeds_finishes_its_exchanges_at_exit, 1, 0),
+        SCENARIO(a_rank_that_fails_exits_at_once, 1, 0),
+        SCENARIO(an_exit_behind_a_stuck_stream_ends, 1, 3),
         SCENARIO(a_group_stays_on_its_device_and_leaves_the_current_one_alone, 2, 0),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

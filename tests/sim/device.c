@@ -117,14 +117,14 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, in
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device)
 {
     char family = sim_is_set_to("CUDA_SIM", "other-gpus") ? 2 : 1;
-    *properties = (struct cudaDeviceProp){
-        .name = "simulator",
-        .uuid = {{family, (char)device}},
-        .totalGlobalMem = (size_t)1 << 34,
-        .warpSize = 32,
-        .major = 9,
-        .multiProcessorCount = attribute_of_devices(cudaDevAttrMultiProcessorCount),
-        .l2CacheSize = 65536};
+    *properties = (struct cudaDeviceProp){.name = "simulator",
+                                          .uuid = {{family, (char)device}},
+                                          .totalGlobalMem = (size_t)1 << 34,
+                                          .warpSize = 32,
+                                          .major = 9,
+                                          .multiProcessorCount =
+                                              attribute_of_devices(cudaDevAttrMultiProcessorCount),
+                                          .l2CacheSize = 65536};
     return start_runtime();
 }
 

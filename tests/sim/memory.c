@@ -184,6 +184,6 @@ cudaError_t cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyK
 
 cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t stream)
 {
-    return sim_enqueue(stream,
-                       &(struct sim_node){.kind = SIM_FILL, .to = to, .value = value, .size = size});
+    return sim_enqueue(
+        stream, &(struct sim_node){.kind = SIM_FILL, .to = to, .value = value, .size = size});
 }

@@ -73,7 +73,7 @@ def barrier():
     dist.all_reduce(torch.zeros(1, device="cpu"))
 
 
-def _be_rank(main, rank, size, store, prepare, selects_device):
+def _be_rank(main, rank, size, store, prepare, selects_device, sets_default):
     try:
         torch.set_num_threads(1)
         device = device_of(rank)
@@ -85,7 +85,7 @@ def _be_rank(main, rank, size, store, prepare, selects_device):
             prepare(rank)
         if device.type == "cuda" and selects_device:
             torch.cuda.set_device(device)
-            torch.set_default_device(device)
+            torch.set_default_device(device if sets_default else None)
         if store:
             init(rank, size, store)
         torch.manual_seed(0)
@@ -118,15 +118,15 @@ def run(
     host_peers=False,
     selects_device=True,
 ):
-    """With `host_peers`, ranks for which there is no GPU are on the host, and draw other random
-    numbers than the rest."""
+    """With `host_peers`, ranks for which there is no GPU are on the host. Tensors are then made
+    on the host by default, so that all ranks draw the same random numbers."""
     if 0 < GPUS < size and not SHARE_A_GPU and not host_peers:
         pytest.skip(f"needs {size} GPUs")
     with tempfile.TemporaryDirectory() as folder:
         store = distributed and (store or f"file://{folder}/store")
+        settings = size, store, prepare, selects_device, not host_peers
         ranks = [
-            forking.Process(target=_be_rank, args=(main, rank, size, store, prepare, selects_device))
-            for rank in range(size)
+            forking.Process(target=_be_rank, args=(main, rank, *settings)) for rank in range(size)
         ]
         for rank in ranks:
             rank.start()
@@ -171,7 +171,7 @@ def failure_of(call, code, *parts):
     """A GPU reports a failure at the next call."""
     with pytest.raises(syncbn_torch.SyncBNError) as caught:
         call()
-        if DEVICE != "cpu":
+        if torch.cuda.is_initialized():
             settle()
             call()
     assert caught.value.code == code, caught.value

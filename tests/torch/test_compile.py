@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import syncbn_torch
 from oracle import assert_near, batches, compare_step, randomized, small_network, twins
-from ranks import DEVICE, alone, on_ranks
+from ranks import alone, on_ranks
 from syncbn_torch import SyncBatchNorm
 
 # Older releases run the layers between its graphs.
@@ -147,29 +147,3 @@ def test_export_and_onnx_give_plain_nodes_in_eval(rank, tmp_path):
     torch.onnx.export(model, (x,), str(tmp_path / "model.onnx"))
     kinds = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
     assert kinds == ["BatchNormalization", "Tanh", "BatchNormalization"]
-
-
-@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
-@pytest.mark.parametrize("counts", [[2, 3], [0, 3]])
-@on_ranks(2)
-def test_a_cuda_graph_replays_both_passes(rank, counts):
-    model, plain = twins(randomized(nn.BatchNorm2d(3)).double())
-    x, grad = (torch.zeros(counts[rank], 3, 2, 2).double() for _ in range(2))
-    x.requires_grad_()
-
-    def both_passes():
-        y = model(x)
-        return y, torch.autograd.grad(y, x, grad)[0]
-
-    with torch.cuda.stream(torch.cuda.Stream()):
-        both_passes()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = both_passes()
-    for _ in range(3):
-        inputs, grads = (torch.cat(batches(counts, 3, 2, 2)).requires_grad_() for _ in range(2))
-        x.data.copy_(inputs.split(counts)[rank]), grad.copy_(grads.detach().split(counts)[rank])
-        graph.replay()
-        y = plain(inputs)
-        for ours, theirs in zip(results, (y, *torch.autograd.grad(y, inputs, grads))):
-            assert_near(ours, theirs.split(counts)[rank], 1e-11)

@@ -1,11 +1,9 @@
 """Every wait ends, and says why. The timeout is nearly an hour, unless a test sets one."""
 
 import copy
-import io
 import json
 import os
 import signal
-import sys
 import threading
 import time
 
@@ -16,7 +14,6 @@ from torch import nn
 
 import syncbn_torch
 from ranks import (
-    DEVICE,
     barrier,
     failure_of,
     forking,
@@ -28,7 +25,7 @@ from ranks import (
     syncbnctl,
     until,
 )
-from syncbn_torch import SyncBatchNorm, SyncBNError, _watchdog, convert_sync_batchnorm
+from syncbn_torch import SyncBatchNorm, convert_sync_batchnorm
 
 
 def network():
@@ -212,68 +209,6 @@ def test_training_outlasts_a_private_daemon(rank):
             os.kill(status()["pid"], number)
 
 
-def break_a_watched_group(rank):
-    """Without a GPU, the group is only marked as using one."""
-    model = network()
-    step(model.stem)
-    _watchdog.watch(model.stem._link.connect(), torch.device(DEVICE))
-    barrier()
-    if rank:
-        sys.exit(0)
-    model.stem._link.connect().abort("a test")
-    return model
-
-
-def test_a_late_failure_is_printed_and_keeps_the_model_from_being_saved(capfd):
-    def main(rank):
-        model = break_a_watched_group(rank)
-        for save in (model.state_dict, lambda: torch.save(model, io.BytesIO())):
-            with pytest.raises(SyncBNError, match=r"may hold NaN.*a test"):
-                save()
-        _watchdog.GRACE = 0.01
-        time.sleep(0.3)
-
-    run(2, main)
-    assert "syncbn: aborted: a test" in capfd.readouterr().err
-
-
-@pytest.mark.parametrize("stays", [0, 600])
-def test_a_process_that_never_notices_is_ended(capfd, stays):
-    def main(rank):
-        _watchdog.GRACE = 0.3
-        break_a_watched_group(rank)
-        time.sleep(stays)
-
-    run(2, main, statuses=[1, 0])
-    assert "ending the process" in capfd.readouterr().err
-
-
-@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
-@on_ranks(2)
-def test_a_thousand_exchanges_replay_behind_a_long_kernel(rank):
-    """Rank 1 is on the host, so that rank 0's kernels poll."""
-    device = "cpu" if rank else DEVICE
-    layer, x = (
-        SyncBatchNorm(1, momentum=None, device=device),
-        torch.full((2, 1), 2.0 * rank, device=device),
-    )
-    with torch.no_grad():
-        layer(x), layer(x)
-        if rank:
-            for _ in range(1000):
-                layer(x)
-        else:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                y = layer(x)
-            torch.cuda._sleep(2 * 10**9)
-            for _ in range(500):
-                graph.replay(), layer(x)
-            assert y[0].item() == pytest.approx(-1, abs=1e-4)
-    assert (layer.running_mean, layer.num_batches_tracked) == (1, 1002)
-
-
-@pytest.mark.skipif(DEVICE != "cpu", reason="the GPU has its own")
 @on_ranks(2)
 def test_a_thousand_exchanges_with_a_rank_that_is_a_second_late(rank):
     layer = SyncBatchNorm(4)

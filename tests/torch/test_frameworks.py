@@ -5,14 +5,13 @@ import os
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
 import syncbn_torch
 from oracle import assert_near, batches, compare_step, small_network, twins
-from ranks import barrier, DEVICE, on_ranks
+from ranks import DEVICE, barrier, on_ranks
 
 # Only the GPU check runs without them.
 timm, lightning = pytest.importorskip("timm"), pytest.importorskip("lightning")

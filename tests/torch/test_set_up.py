@@ -12,7 +12,18 @@ import torch
 import torch.distributed as dist
 
 import syncbn_torch
-from ranks import barrier, failure_of, forking, has_ended, init, kill_daemon, on_ranks, run, syncbnctl, until
+from ranks import (
+    barrier,
+    failure_of,
+    forking,
+    has_ended,
+    init,
+    kill_daemon,
+    on_ranks,
+    run,
+    syncbnctl,
+    until,
+)
 from syncbn_torch import SyncBatchNorm, _daemons
 
 STORE = "tcp://10.77.0.1:29500"

@@ -62,7 +62,8 @@ typedef struct {
     const char *socket; /* NULL: SYNCBN_SOCKET, or else /run/syncbn/syncbnd.sock */
     double timeout; /* seconds for the join and each exchange; 0: SYNCBN_TIMEOUT, or else 1,800 */
 
-    /* If set, a thread that waits in the join or an exchange calls it ten times a second. Returning
+    /* If set, a thread that waits in the join or an exchange calls it ten times a second, and so
+     * does one that waits for the group's CUDA work, except to leave. Returning
      * true ends the wait, and the group, with SYNCBN_ERR_ABORTED. */
     bool (*interrupted)(void *context);
     void *context;
@@ -108,6 +109,10 @@ syncbn_status syncbn_check(syncbn_group *group);
 /* The group's failure so far, without waiting. Any thread. */
 syncbn_status syncbn_peek(syncbn_group *group);
 
+/* The same, but only if the failure has filled results on this rank's GPU with NaN, or is about to.
+ * After syncbn_check, SYNCBN_OK here means that the model can be saved. */
+syncbn_status syncbn_peek_results(syncbn_group *group);
+
 /* Stands in for a collective call that the caller has found to be bad, and has the same effect. It
  * returns SYNCBN_ERR_ARGUMENT, with `reason` as the sentence. */
 syncbn_status syncbn_reject(syncbn_group *group, const char *reason);
@@ -120,6 +125,12 @@ void syncbn_abort(syncbn_group *group, const char *reason);
  * they go on to an exchange that this one never posted. If a daemon is down, it waits up to 5 s for
  * the others to get this rank's last reply too. */
 void syncbn_leave(syncbn_group *group);
+
+/* In place of syncbn_leave, for a process that is about to exit. It frees nothing, since CUDA would
+ * wait for the whole device. With an `exit_status` of 0 it waits for the group's CUDA work, which
+ * the other ranks need. With any other, work that is left aborts the group at once. Returns what
+ * syncbn_peek_results would. */
+syncbn_status syncbn_leave_at_exit(syncbn_group *group, int exit_status);
 
 /* Exchanges
  *

@@ -46,7 +46,8 @@ def build() -> nn.Module:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
-    steps = parser.parse_args().steps
+    parser.add_argument("--save", metavar="FILE", help="where to save the state_dict")
+    arguments = parser.parse_args()
 
     on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus else "cpu")
@@ -60,7 +61,7 @@ def main() -> None:
     parallel = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(parallel.parameters(), lr=0.05, momentum=0.9)
     random = torch.Generator().manual_seed(1 + rank)
-    for _ in range(steps):
+    for _ in range(arguments.steps):
         pictures, labels = draw(1 + rank % 3, random)
         loss = nn.functional.cross_entropy(parallel(pictures.to(device)), labels.to(device))
         optimizer.zero_grad()
@@ -68,6 +69,8 @@ def main() -> None:
         optimizer.step()
 
     if rank == 0:
+        if arguments.save:
+            torch.save(model.state_dict(), arguments.save)
         pictures, labels = draw(64, torch.Generator().manual_seed(0))
         with torch.no_grad():
             guesses = model.eval()(pictures.to(device)).argmax(1).cpu()

@@ -103,11 +103,11 @@ def identity_of(tensor: Tensor | None) -> tuple[int, torch.dtype, int, bool] | N
 
 
 class Layer(NamedTuple):
-    """It holds no tensor of the model's. `key` tells whether it still describes them."""
+    """It holds no tensor, which CUDA graph trees would refuse. `key` tells whether it still
+    describes the model's."""
 
     key: Any
     packed: bytes
-    like_saved: Tensor
 
 
 def make_layer(
@@ -131,5 +131,4 @@ def make_layer(
         *check_pair("the running statistics", mean, variance, channels, x.device),
         address_of(batches),
     )
-    with torch.inference_mode(mode=False):
-        return Layer(key, packed, x.new_empty((2, channels), dtype=torch.float64))
+    return Layer(key, packed)

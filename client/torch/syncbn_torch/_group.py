@@ -41,18 +41,16 @@ class Group:
     def _look_for_interruptions(self) -> Generator[bool, None, None]:
         # Python runs signal handlers as soon as it runs at all, and ctypes would drop what they
         # raise. A function would begin outside its `try`; a generator resumes inside.
-        try:
-            yield False
-            while True:
-                if self._while_waiting:
-                    self._while_waiting()
-                yield False
-        except GeneratorExit:
-            raise
-        except BaseException as interruption:  # noqa: BLE001
-            self._interruption = interruption
         while True:
-            yield True
+            try:
+                while True:
+                    yield self._interruption is not None
+                    if self._while_waiting:
+                        self._while_waiting()
+            except GeneratorExit:
+                raise
+            except BaseException as interruption:  # noqa: BLE001
+                self._interruption = interruption
 
     def _explain(self, status: int) -> BaseException:
         interruption, self._interruption = self._interruption, None
@@ -76,13 +74,29 @@ class Group:
         status = library.syncbn_peek(self.handle) if self.handle else 0
         return last_error(status) if status else None
 
+    def has_written_nan(self) -> bool:
+        """Any thread, until the group is left."""
+        return bool(library.syncbn_peek_results(self.handle))
+
+    def drain(self) -> None:
+        """Waits for the group's own work on the GPU. Only an interruption raises."""
+        with self.lock:
+            status = library.syncbn_check(self.handle)
+            if self._interruption:
+                self.failure_was_raised = True
+                raise self._explain(status)
+
     def abort(self, reason: str) -> None:
         library.syncbn_abort(self.handle, reason.encode(errors="replace"))
 
-    def leave(self) -> None:
+    def take_from_other_threads(self) -> None:
+        """Ends another thread's wait, and takes the lock."""
         if not self.lock.acquire(blocking=False):
             self.abort("the process is leaving while another thread waits")
             self.lock.acquire()
+
+    def leave(self) -> None:
+        self.take_from_other_threads()
         handle, self.handle = self.handle, ctypes.c_void_p()
         self.lock.release()
         library.syncbn_leave(handle)

@@ -26,16 +26,15 @@ from ._session import Link, fit_name
 
 
 def _call_on_gpu(group: Group, function: Any, layer: bytes, batch: Batch, arguments: bytes) -> None:
-    if group not in _watchdog.devices:
-        _watchdog.watch(group, torch.device("cuda", batch.gpu))
-    # This also gives a new thread the device's context, which is how the library finds the device.
-    before = torch._C._cuda_getDevice()
-    torch._C._cuda_setDevice(batch.gpu)
+    if group not in _watchdog.groups:
+        _watchdog.watch(group)
+    before = torch._C._cuda_exchangeDevice(batch.gpu)
     try:
         group.call(function, layer, batch.packed, arguments)
     finally:
+        # Selecting a device would make a context there, and a new thread reports device 0.
         if before != batch.gpu:
-            torch._C._cuda_setDevice(before)
+            torch._C._cuda_maybeExchangeDevice(before)
 
 
 def forward(
@@ -74,7 +73,7 @@ def forward(
                 raise BadInput(message)
             placed = place_strides(residual)
             z, z_strides = residual.data_ptr(), placed.address
-        y, saved = empty_like(x), empty_like(layer.like_saved)
+        y, saved = empty_like(x), x.new_empty(2, batch.channels, dtype=torch.float64)
     except RuntimeError as error:
         raise refusal(link, error) from None
     arguments = FORWARD_ARGS.pack(

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from . import _watchdog
 from ._bulletin import Bulletin
+from ._exit import leave_at_exit
 from ._group import Group
 from ._library import LAYER_NAME_SIZE, SyncBNError
 from ._rendezvous import meet
@@ -82,18 +83,20 @@ def session_for(scope: Scope, purpose: str) -> Session:
             return session
         if session:
             _watchdog.leave(session.group)
-            _watchdog.forget_failures()
         session = _sessions[scope.name] = _open(scope, purpose)
         return session
 
 
 def _leave_all() -> None:
     uncaught = getattr(sys, "last_value", None)
-    for session in _sessions.values():
+    while _sessions:
+        group = _sessions.popitem()[1].group
         if uncaught:
-            session.group.abort(f"{type(uncaught).__name__}: {uncaught}")
-        _watchdog.leave(session.group)
-    _watchdog.fail_if_unnoticed()
+            group.abort(f"{type(uncaught).__name__}: {uncaught}")
+        if group in _watchdog.groups:
+            leave_at_exit(group)
+        else:
+            group.leave()
 
 
 def _forget_all() -> None:

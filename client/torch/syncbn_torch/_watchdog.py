@@ -5,11 +5,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 import time
-
-import torch
 
 from ._group import Group
 from ._library import SyncBNError
@@ -19,8 +16,10 @@ GRACE = 60.0
 _LOOK_EVERY = 0.1
 
 _lock = threading.Lock()
-devices: dict[Group, torch.device] = {}
-_failures: dict[Group, tuple[SyncBNError, float]] = {}
+groups: set[Group] = set()
+_printed: set[Group] = set()
+# Those whose failure has filled results with NaN, and since when that is known.
+_spoiled: dict[Group, tuple[SyncBNError, float]] = {}
 
 
 def _say(text: str) -> None:
@@ -31,72 +30,67 @@ def _say(text: str) -> None:
 
 def _look() -> None:
     with _lock:
-        for group in devices:
-            failure = None if group in _failures else group.peek()
-            if failure:
-                _failures[group] = failure, time.monotonic()
+        for group in groups - _spoiled.keys():
+            failure = group.peek()
+            if failure and group not in _printed:
+                _printed.add(group)
                 _say(f"{failure}")
-
-
-def fail_if_unnoticed(grace: float = 0) -> None:
-    for group, (failure, since) in list(_failures.items()):
-        if not group.failure_was_raised and time.monotonic() - since >= grace:
-            _say(f"ending the process, since its results are NaN and it has not noticed: {failure}")
-            if not grace:
-                sys.stdout.flush()
-            os._exit(1)
+            if failure and group.has_written_nan():
+                _spoiled[group] = failure, time.monotonic()
 
 
 def _patrol() -> None:
     while True:
         time.sleep(_LOOK_EVERY)
         _look()
-        fail_if_unnoticed(GRACE)
+        for group, (failure, since) in list(_spoiled.items()):
+            if not group.failure_was_raised and time.monotonic() - since >= GRACE:
+                _say(
+                    f"ending the process, since its results are NaN and it has not noticed: {failure}"
+                )
+                os._exit(1)
 
 
-def watch(group: Group, device: torch.device) -> None:
+def watch(group: Group) -> None:
     with _lock:
         if not any(thread.name == "syncbn-watchdog" for thread in threading.enumerate()):
             threading.Thread(target=_patrol, name="syncbn-watchdog", daemon=True).start()
-        devices[group] = device
+        groups.add(group)
 
 
-def _catch_up() -> None:
-    for device in set(devices.values()):
-        if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-            torch.cuda.synchronize(device)
+def _raise_if_spoiled(consequence: str) -> None:
     _look()
-
-
-def check_before_saving() -> None:
-    if devices:
-        _catch_up()
-    for group, (failure, _) in list(_failures.items()):
+    for group, (failure, _) in list(_spoiled.items()):
         group.failure_was_raised = True
-        message = f"the model may hold NaN, and is not to be saved, since: {failure}"
+        message = f"the model may hold NaN, {consequence}, since: {failure}"
         raise SyncBNError(message, failure.code)
 
 
+def check_before_saving() -> None:
+    if groups:
+        for group in list(groups):
+            group.drain()
+        _raise_if_spoiled("and is not to be saved")
+
+
 def leave(group: Group) -> None:
-    if group in devices:
-        with contextlib.suppress(RuntimeError):
-            _catch_up()
+    """For a job that forms anew. It has dealt with a failure that it was told of."""
+    if group in groups:
+        group.drain()
+        if not group.failure_was_raised:
+            _raise_if_spoiled("and training is not to go on with it")
         with _lock:
-            del devices[group]
+            groups.remove(group)
+            _printed.discard(group)
+            _spoiled.pop(group, None)
     group.leave()
-
-
-def forget_failures() -> None:
-    """A job that has formed anew has dealt with those that it was told of."""
-    for group in [group for group in _failures if group.failure_was_raised and not group.handle]:
-        del _failures[group]
 
 
 def _forget_all() -> None:
     global _lock  # noqa: PLW0603
     _lock = threading.Lock()
-    devices.clear()
-    _failures.clear()
+    groups.clear()
+    _spoiled.clear()
 
 
 os.register_at_fork(after_in_child=_forget_all)

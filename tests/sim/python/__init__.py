@@ -178,13 +178,18 @@ def replace_kernels():
     library = torch.library.Library("aten", "IMPL")
     real_copy = torch.library.get_kernel(torch.ops.aten.copy_.default, "CUDA")
     library.impl("copy_", functools.partial(copy, real_copy), "CUDA", with_keyset=True)
-    for name in {*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), "aten::convolution"}:
+    for name in {
+        *torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"),
+        "aten::convolution",
+    }:
         space, _, rest = name.partition("::")
         base, _, overload = rest.partition(".")
         if space == "aten" and base not in UNSERVED:
             operator = getattr(getattr(torch.ops.aten, base), overload or "default")
             if not operator.is_view:
-                library.impl(operator, functools.partial(serve, operator), "CUDA", allow_override=True)
+                library.impl(
+                    operator, functools.partial(serve, operator), "CUDA", allow_override=True
+                )
     return library
 
 

@@ -1,0 +1,99 @@
+"""Whole trainings on GPUs under DistributedDataParallel, against one process on the CPU."""
+
+import contextlib
+import os
+import runpy
+import subprocess
+import sys
+import time
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional
+
+import resnet
+import syncbn_torch
+from gpus import assert_kernels_poll, average_gradients, distribute, needs_a_gpu, own_device
+from ranks import GPUS, barrier, run
+
+pytestmark = needs_a_gpu
+
+EXAMPLE = Path(__file__).parents[2] / "client/torch/examples/segment.py"
+segment = types.SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
+STEPS, WITHIN = 10, 1e-4
+
+
+def train_the_example(model, ranks, after_backward=lambda _: None):
+    """On what those ranks draw. Its loss is the mean of theirs, as under DDP."""
+    device = next(model.parameters()).device
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    randoms = {rank: torch.Generator().manual_seed(1 + rank) for rank in ranks}
+    for _ in range(STEPS):
+        pictures, labels = zip(*(segment.draw(1 + rank % 3, randoms[rank]) for rank in ranks))
+        scores = model(torch.cat(pictures).to(device)).split([len(part) for part in labels])
+        losses = [functional.cross_entropy(s, own.to(device)) for s, own in zip(scores, labels)]
+        optimizer.zero_grad()
+        (sum(losses) / len(losses)).backward()
+        after_backward(model)
+        optimizer.step()
+
+
+def example_in_one_process(size, folder):
+    def main(_):
+        model = segment.build()
+        train_the_example(model, range(size))
+        torch.save(model.state_dict(), folder / "one process")
+
+    run(1, main, distributed=False, host_peers=True)
+    return folder / "one process"
+
+
+def expect_one_process(build, train, file, within):
+    def main(rank):
+        model = syncbn_torch.convert_sync_batchnorm(build().to(own_device()))
+        train(distribute(model), rank)
+        found = resnet.distance(model.state_dict(), file)
+        print(f"rank {rank} is {found:.1e} from one process")
+        assert found <= within
+        assert_kernels_poll()
+        barrier()
+
+    run(3, main, host_peers=True)
+
+
+def test_resnet18_on_real_images(tmp_path):
+    def train(model, rank):
+        resnet.train(model, rank, average_gradients)
+
+    expect_one_process(resnet.build, train, resnet.train_one_process(tmp_path), resnet.WITHIN)
+
+
+def test_the_segmentation_network(tmp_path):
+    def train(model, rank):
+        train_the_example(model, [rank], average_gradients)
+
+    expect_one_process(segment.build, train, example_in_one_process(3, tmp_path), WITHIN)
+
+
+@pytest.mark.skipif(GPUS < 2, reason="needs 2 GPUs")
+def test_the_segmentation_example_under_torchrun(tmp_path, start_daemon):
+    size, socket, polled = min(GPUS, 3), start_daemon(), False
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={size}"]
+    command = [*launcher, EXAMPLE, f"--steps={STEPS}", "--save", tmp_path / "state"]
+    with subprocess.Popen(command, env={**os.environ, "SYNCBN_SOCKET": socket}) as job:
+        while job.poll() is None and not polled:
+            time.sleep(0.01)
+            with contextlib.suppress(AssertionError, LookupError):
+                assert_kernels_poll(socket)
+                polled = True
+    assert (job.returncode, polled) == (0, True)
+    wanted = example_in_one_process(size, tmp_path)
+
+    def compare(_):
+        state = torch.load(tmp_path / "state", map_location="cpu", weights_only=True)
+        assert resnet.distance(state, wanted) <= WITHIN
+
+    run(1, compare, distributed=False, host_peers=True)
