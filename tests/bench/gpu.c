@@ -15,6 +15,8 @@
 #include <sched.h>
 #include <stdlib.h>
 
+enum { PEERS = 7 };
+
 static int rounds = 7, repeats = 5, trips = 200;
 
 static struct {
@@ -49,6 +51,9 @@ static void set_up(void)
     gpu.saved = zeroed(sizeof(double[2][SHAPE_MOST_CHANNELS]));
     gpu.workspace = zeroed(sizeof *gpu.workspace);
     EXPECT_CUDA(cudaDeviceSynchronize());
+    /* With a count of 0 the backward transform would work on NaN. */
+    EXPECT_CUDA(
+        cudaMemcpy(&gpu.workspace->count, &(uint64_t){2}, sizeof(uint64_t), cudaMemcpyDefault));
 }
 
 static void fill(syncbn_dtype dtype)
@@ -72,8 +77,10 @@ static struct sbn_cuda_call lone_call(const syncbn_batch *batch, bool backward, 
         .x.data = gpu.x, .grad_y.data = gpu.grad_y, .saved = gpu.saved, .grad_x.data = gpu.result};
     EXPECT(!(backward ? sbn_describe_backward(&described, &layer, batch, &back)
                       : sbn_describe_forward(&described, &layer, batch, &forward)));
+    /* Nothing else is on the GPU, but the plan is the one that training gets. */
     struct sbn_cuda_call call = {
         .layer = described.layer,
+        .request = described.request,
         .plan = sbn_cuda_make_plan(&described.layer, gpu.properties.multiProcessorCount, true),
         .probes = sbn_choose_probes(&described.layer.tensors),
         .workspace = gpu.workspace};
@@ -204,9 +211,10 @@ static void *echo(void *unused)
 /* Each side is what the trip adds to the same launches without it. */
 static void round_trips(struct rank *self)
 {
-    if (self->rank == 1) {
+    if (self->rank > 0) {
         static float x[2][TRIP_CHANNELS];
         static double saved[2 * TRIP_CHANNELS];
+        fill_with_noise(x, sizeof x, SYNCBN_FLOAT32);
         for (int trip = 0; trip < 2 * rounds * trips; trip++)
             forward_on(self, SYNCBN_HOST, x, saved);
         return;
@@ -231,7 +239,7 @@ static void round_trips(struct rank *self)
     EXPECT_OK(syncbn_check(self->group));
     EXPECT(mailbox->answered == 2 * (uint64_t)rounds * trips && pthread_join(echoer, NULL) == 0);
     comparison_finish(times,
-                      &(struct row){"GPU exchange in a graph", "256 channels, a peer on the host",
+                      &(struct row){"GPU exchange in a graph", "256 channels, 7 peers on the host",
                                     "a bare round trip through mapped memory", 1.3});
     for (enum trip kind = 0; kind < TRIP_KINDS; kind++)
         EXPECT_CUDA(cudaGraphExecDestroy(graphs[kind]));
@@ -244,6 +252,6 @@ int main(int argc, char **argv)
         rounds = repeats = trips = 1;
     setvbuf(stdout, NULL, _IOLBF, 0);
     daemon_start(NULL);
-    bool succeeded = run_job(1, bandwidths, NULL) && run_job(2, round_trips, NULL);
+    bool succeeded = run_job(1, bandwidths, NULL) && run_job(1 + PEERS, round_trips, NULL);
     return daemon_finish(NULL) == 0 && succeeded ? EXIT_SUCCESS : EXIT_FAILURE;
 }

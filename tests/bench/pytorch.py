@@ -1,19 +1,14 @@
-"""The PyTorch package beside PyTorch. It prints rows for bench-report. Arguments choose among the
-parts; TEST_DEVICE=cuda chooses the GPU's."""
+"""The PyTorch package beside PyTorch, on the CPU. Arguments choose among the parts."""
 
 import copy
 import ctypes
-import json
 import os
 import statistics
 import struct
 import sys
-import time
 import warnings
-from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "torch"))
-os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+from timing import SHAPES, both_passes, compare, emit, trainer  # isort: skip
 
 import torch
 import torch.distributed as dist
@@ -22,61 +17,10 @@ from torch import nn
 import ranks
 import syncbn_torch
 from oracle import TOLERANCES, assert_near
-from syncbn_torch import _kernels
 from syncbn_torch._library import library
 
-# Channels and side, of each size of batch norm in ResNet-50.
-SHAPES = [
-    (64, 112),
-    (64, 56),
-    (256, 56),
-    (128, 56),
-    (128, 28),
-    (512, 28),
-    (256, 28),
-    (256, 14),
-    (1024, 14),
-    (512, 14),
-    (512, 7),
-    (2048, 7),
-]
 LAYOUTS = {"first": torch.contiguous_format, "last": torch.channels_last}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-
-
-def time_round(call, repeats):
-    """Each call's microseconds. On a GPU only their sum is known."""
-    call()
-    ranks.settle()
-    times = [time.perf_counter()]
-    for _ in range(repeats):
-        call()
-        times.append(time.perf_counter())
-    ranks.settle()
-    if ranks.DEVICE != "cpu":
-        return [(time.perf_counter() - times[0]) * 1e6 / repeats]
-    return [(end - start) * 1e6 for start, end in zip(times, times[1:])]
-
-
-def emit(work, variant, beside, target, ours, theirs):
-    """Each side is a list of rounds, and a round a list of times."""
-    row = {"work": work, "variant": variant, "beside": beside, "target": target}
-    for name, rounds in (("ours", ours), ("theirs", theirs)):
-        singles = sorted(time for times in rounds for time in times)
-        p99 = singles[round(0.99 * (len(singles) - 1))]
-        row[name] = {"rounds": [statistics.fmean(times) for times in rounds], "p99": p99}
-    if dist.get_rank() == 0:
-        print(json.dumps(row), flush=True)
-
-
-def compare(calls, rounds, repeats):
-    sides = [], []
-    for turn in range(2 * rounds):
-        side = (turn + turn // 2) % 2
-        sides[side].append(time_round(calls[side], repeats))
-        # Until a worker sleeps, it would compete with the other side.
-        time.sleep(0.002 if side == 0 else 0)
-    return sides
 
 
 def synchronized(model):
@@ -85,11 +29,6 @@ def synchronized(model):
         if isinstance(layer, syncbn_torch.SyncBatchNorm):
             layer._link.scope.has_others = lambda: True
     return model
-
-
-def both_passes(layer, x, grad):
-    leaves = x, layer.weight, layer.bias
-    return lambda: torch.autograd.grad(layer(x), leaves, grad)
 
 
 def layer_calls(images, channels, side, dtype, layout):
@@ -176,20 +115,6 @@ def gloo(_):
     )
 
 
-def trainer(model, x, autocast):
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
-
-    def step():
-        optimizer.zero_grad()
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
-            loss = model(x).float().square().mean()
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    return step
-
-
 def resnet18(rank):
     import torchvision
 
@@ -198,7 +123,7 @@ def resnet18(rank):
     # With the same batch on both ranks, the two must agree.
     x = torch.randn(2, 3, 224, 224)
     steps = [
-        trainer(nn.parallel.DistributedDataParallel(model, broadcast_buffers=False), x, False)
+        trainer(nn.parallel.DistributedDataParallel(model, broadcast_buffers=False), x)
         for model in models
     ]
     assert_near(steps[0](), steps[1](), 1e-4)
@@ -211,65 +136,9 @@ def resnet18(rank):
     )
 
 
-def in_a_graph(call):
-    with torch.cuda.stream(torch.cuda.Stream()):
-        call(), call()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(10):
-            call()
-    return graph.replay
-
-
-def gpu_layers(own_group):
-    from torch.nn.modules._functions import SyncBatchNorm as Function
-
-    for channels, side in SHAPES[::3]:
-        ours, _ = layer_calls(2, channels, side, torch.bfloat16, torch.channels_last)
-        plain = nn.BatchNorm2d(channels)
-        x = torch.randn(2, side, side, channels, dtype=torch.bfloat16).permute(0, 3, 1, 2)
-        grad, leaves = torch.randn_like(x), (x.requires_grad_(), plain.weight, plain.bias)
-        settings = plain.running_mean, plain.running_var, 1e-5, 0.1, own_group, 1
-
-        def theirs(leaves=leaves, settings=settings, grad=grad):
-            torch.autograd.grad(Function.apply(*leaves, *settings), leaves, grad)
-
-        work, beside = "GPU layer, forward and backward", "PyTorch's SyncBatchNorm function"
-        variant = f"2x{channels}x{side}x{side}"
-        emit(work, f"{variant}, eager", beside, 1 / 3, *compare((ours, theirs), 21, 50))
-        graphs = in_a_graph(ours), in_a_graph(theirs)
-        emit(work, f"{variant}, ten in a graph", beside, 1 / 1.5, *compare(graphs, 21, 10))
-
-
-def resnet50():
-    import torchvision
-
-    torch.backends.cudnn.benchmark = True
-    for images in (2, 32):
-        plain = torchvision.models.resnet50().to(memory_format=torch.channels_last)
-        x = torch.randn(images, 224, 224, 3).permute(0, 3, 1, 2)
-        steps = [trainer(model, x, True) for model in (synchronized(copy.deepcopy(plain)), plain)]
-        assert_near(steps[0](), steps[1](), 0.1)
-        sides = compare(steps, 21, 3)
-        emit(
-            "ResNet-50 step, autocast", f"batch {images}", "unsynchronized BatchNorm", 1.03, *sides
-        )
-
-
-def gpu(rank):
-    """Rank 1 is on the host, and sits out: it answers every exchange at once."""
-    own_group = dist.new_group([0], backend="nccl")
-    if rank == 0:
-        gpu_layers(own_group)
-        resnet50()
-    _kernels.sit_out(syncbn_torch.SyncBatchNorm(1, device="cpu")._link.connect(), {})
-
-
-PARTS = {gloo: 2, tiny: 1, layers: 1, resnet18: 2} if ranks.DEVICE == "cpu" else {gpu: 2}
+PARTS = {gloo: 2, tiny: 1, layers: 1, resnet18: 2}
 
 if __name__ == "__main__":
-    ranks.LIFETIME = 1800
     warnings.simplefilter("ignore", FutureWarning)
     # Returning freed memory to the system would bury both sides under page faults.
     M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4

@@ -40,9 +40,9 @@ brief=
 [ ! -d "$native/tests/sim" ] || brief=--brief
 export PATH=$PATH:/usr/local/cuda/bin
 
+# Ranks are forked, so asking for the GPUs must not start CUDA.
 python() {
-    # TF32 has ten bits, and the tests compare with float64.
-    PYTHONPATH=$here/python FASHION_MNIST=$here/fashion-mnist NVIDIA_TF32_OVERRIDE=${TF32:-0} \
+    PYTHONPATH=$here/python FASHION_MNIST=$here/fashion-mnist PYTORCH_NVML_BASED_CUDA_CHECK=1 \
         "${PYTHON:-python3}" "$@"
 }
 
@@ -52,8 +52,9 @@ not_run() {
 }
 
 # Usage: pytest GPUS ARGUMENT...
+# TF32 has ten bits, and the tests compare with float64.
 pytest() {
-    TEST_GPUS=$1 python -m pytest --quiet --tap --show-capture=stderr -p no:cacheprovider "${@:2}"
+    TEST_GPUS=$1 NVIDIA_TF32_OVERRIDE=0 python -m pytest --quiet --tap --show-capture=stderr -p no:cacheprovider "${@:2}"
 }
 
 package_tests() {
@@ -83,7 +84,7 @@ perform() {
     torch-shared) package_tests shared ;;
     bench) "$native/tests/bench" $brief | "$native/tests/bench-report" "$out/$part.json" ;;
     torch-bench)
-        TF32=1 TEST_GPUS=1 python tests/bench/pytorch_gpu.py $brief | "$native/tests/bench-report" "$out/$part.json"
+        TEST_GPUS=1 python tests/bench/pytorch_gpu.py $brief | "$native/tests/bench-report" "$out/$part.json"
         ;;
     health) "$native/bin/syncbnctl" run -n 1 -- "$native/bin/syncbnctl" health --gpu ;;
     nccl)
@@ -92,7 +93,7 @@ perform() {
             export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$nccl/lib
         "$native/tests/nccl"
         ;;
-    *check) compute-sanitizer --tool "${part}" --target-processes application-only --error-exitcode 1 "$native/tests/alone" ;;
+    *check) compute-sanitizer --tool "$part" --target-processes application-only --error-exitcode 1 "$native/tests/alone" ;;
     *) "$native/tests/${part/-/_}" ;;
     esac
 }
@@ -123,7 +124,7 @@ done
 mkdir -p "$out"
 out=$(realpath "$out")
 timeout 60 "$native/tests/probe" >"$out/gpus.txt"
-cat "$out/gpus.txt"
+uniq -c "$out/gpus.txt"
 GPU_CHECK_GPUS=$(wc -l <"$out/gpus.txt")
 export GPU_CHECK_GPUS GPU_CHECK_OUT=$out
 cd "$here"

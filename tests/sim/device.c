@@ -1,6 +1,7 @@
 #include "tests/sim/device.h"
 
 #include <assert.h>
+#include <unistd.h>
 
 static_assert(sizeof(struct cudaDeviceProp) == 1008, "CUDA 13's layout");
 
@@ -13,6 +14,14 @@ static int setting(const char *variable, int otherwise)
 {
     const char *text = getenv(variable);
     return text ? (int)strtol(text, NULL, 10) : otherwise;
+}
+
+/* CUDA does not survive a fork. */
+static void start_driver(void)
+{
+    static pid_t started_by;
+    SIM_REQUIRE(!started_by || started_by == getpid());
+    started_by = getpid();
 }
 
 int sim_begin_call(void)
@@ -30,6 +39,7 @@ int sim_begin_call_in_context(void)
 
 void sim_make_context(int device)
 {
+    start_driver();
     SIM_REQUIRE(contexts[device] || setting("CUDA_SIM_ONLY_DEVICE", device) == device);
     contexts[device] = true;
 }
@@ -53,6 +63,7 @@ const char *cudaGetErrorString(cudaError_t error)
 
 static cudaError_t start_runtime(void)
 {
+    start_driver();
     if (sim_is_set_to("CUDA_SIM", "old-driver"))
         return cudaErrorInsufficientDriver;
     return sim_is_set_to("CUDA_SIM", "no-gpu") ? cudaErrorNoDevice : cudaSuccess;

@@ -195,7 +195,7 @@ def test_join_works_after_a_capture(rank):
     replay()
     join = join_with_ddp if GPUS > 1 else join_behind_a_kernel
     join(layer.requires_grad_(), x, [1, 4][rank])
-    assert (layer.running_mean, layer.num_batches_tracked) == (pytest.approx(10 / 7), 7)
+    assert (layer.running_mean.item(), layer.num_batches_tracked) == (pytest.approx(10 / 7), 7)
 
 
 @on_gpus(2)
@@ -209,7 +209,7 @@ def test_saving_waits_for_the_layers_and_for_nothing_else(rank):
         torch.cuda._sleep(3 * A_SECOND)
         model.state_dict()
         with torch.cuda.stream(torch.cuda.Stream()):
-            assert model[0].state_dict()["num_batches_tracked"] == 3
+            assert model[0].state_dict()["num_batches_tracked"].item() == 3
         copy.deepcopy(model)
         assert done.query()
         assert not torch.cuda.current_stream().query()
@@ -293,7 +293,10 @@ def end_ahead_of_the_peer(store, code):
     dist.init_process_group("gloo", store, rank=0, world_size=2)
     layer, x = polling_layer()
     barrier()
-    exec(code, globals(), {"layer": layer, "x": x})
+    try:
+        exec(code, globals(), {"layer": layer, "x": x})
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(

@@ -196,6 +196,8 @@ def test_ctrl_c_ends_a_wait_and_other_threads_run_meanwhile(rank, steps_before):
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
             step(model.stem)
+            # A kernel that polls leaves the waiting to this.
+            model.state_dict()
     barrier()
 
 

@@ -62,10 +62,14 @@ def test_each_subgroup_keeps_its_own_statistics(rank):
 @on_ranks(3)
 def test_a_failure_reaches_a_rank_that_sits_out(rank):
     model = syncbn_torch.convert_sync_batchnorm(small_network())
-    parallel = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+    # In NCCL's, it would wait for the ranks that have failed until the launcher ends it.
+    gloo = torch.distributed.new_group(backend="gloo")
+    parallel = nn.parallel.DistributedDataParallel(
+        model, process_group=gloo, broadcast_buffers=False
+    )
 
     def epoch():
-        with Join([parallel, syncbn_torch.joinable(model)]):
+        with Join([parallel, syncbn_torch.joinable(parallel)]):
             if rank:
                 model[1].eps = rank
                 parallel(torch.randn(2, 3, 2, 2).double())

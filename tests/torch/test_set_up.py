@@ -180,9 +180,20 @@ def test_a_new_process_group_is_not_misled_by_the_notes_of_the_last(rank, tmp_pa
 
 
 @on_ranks(2)
+def test_a_private_daemon_is_not_bound_to_the_cores_of_the_rank_that_starts_it(rank):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    mean_of_ranks(rank)
+    assert os.sched_getaffinity(own_daemon()["groups"][0]["worker_pid"]) >= cores
+    barrier()
+
+
+@on_ranks(2)
 def test_data_loader_workers_disturb_nothing(rank):
     mean_of_ranks(rank)
-    loader = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
+    loader = torch.utils.data.DataLoader(
+        range(4), num_workers=1, collate_fn=list, multiprocessing_context="fork"
+    )
     for _ in loader:
         assert mean_of_ranks(rank) == 0.5
     assert mean_of_ranks(rank) == 0.5

@@ -22,17 +22,20 @@ pytestmark = needs_a_gpu
 
 EXAMPLE = Path(__file__).parents[2] / "client/torch/examples/segment.py"
 segment = types.SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
-STEPS, WITHIN = 10, 1e-4
+STEPS = 10
+# In float32, one process is itself 1e-4 from float64 by then. Leaving one rank out makes 9e-2.
+WITHIN = {torch.float64: 1e-9, torch.float32: 2e-3}
 
 
 def train_the_example(model, ranks, after_backward=lambda _: None):
     """On what those ranks draw. Its loss is the mean of theirs, as under DDP."""
-    device = next(model.parameters()).device
+    like = next(model.parameters())
+    device = like.device
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     randoms = {rank: torch.Generator().manual_seed(1 + rank) for rank in ranks}
     for _ in range(STEPS):
         pictures, labels = zip(*(segment.draw(1 + rank % 3, randoms[rank]) for rank in ranks))
-        scores = model(torch.cat(pictures).to(device)).split([len(part) for part in labels])
+        scores = model(torch.cat(pictures).to(like)).split([len(part) for part in labels])
         losses = [functional.cross_entropy(s, own.to(device)) for s, own in zip(scores, labels)]
         optimizer.zero_grad()
         (sum(losses) / len(losses)).backward()
@@ -40,9 +43,9 @@ def train_the_example(model, ranks, after_backward=lambda _: None):
         optimizer.step()
 
 
-def example_in_one_process(size, folder):
+def example_in_one_process(size, folder, dtype):
     def main(_):
-        model = segment.build()
+        model = segment.build().to(dtype)
         train_the_example(model, range(size))
         torch.save(model.state_dict(), folder / "one process")
 
@@ -74,7 +77,8 @@ def test_the_segmentation_network(tmp_path):
     def train(model, rank):
         train_the_example(model, [rank], average_gradients)
 
-    expect_one_process(segment.build, train, example_in_one_process(3, tmp_path), WITHIN)
+    wanted = example_in_one_process(3, tmp_path, torch.float64)
+    expect_one_process(lambda: segment.build().double(), train, wanted, WITHIN[torch.float64])
 
 
 @pytest.mark.skipif(GPUS < 2, reason="needs 2 GPUs")
@@ -90,10 +94,10 @@ def test_the_segmentation_example_under_torchrun(tmp_path, start_daemon):
                 assert_kernels_poll(socket)
                 polled = True
     assert (job.returncode, polled) == (0, True)
-    wanted = example_in_one_process(size, tmp_path)
+    wanted = example_in_one_process(size, tmp_path, torch.float32)
 
     def compare(_):
         state = torch.load(tmp_path / "state", map_location="cpu", weights_only=True)
-        assert resnet.distance(state, wanted) <= WITHIN
+        assert resnet.distance(state, wanted) <= WITHIN[torch.float32]
 
     run(1, compare, distributed=False, host_peers=True)

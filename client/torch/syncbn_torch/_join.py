@@ -96,7 +96,7 @@ def _wrap_exit() -> None:
         hooks[-1].sitters = _start_sitters([hook.model for hook in hooks])
         try:
             return plain_exit(self, kind, value, traceback)
-        except RuntimeError:
+        except Exception:
             # A collective that broke off is the effect, and this is the cause.
             hooks[-1].main_hook()
             raise

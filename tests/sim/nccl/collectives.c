@@ -86,7 +86,11 @@ static int launch(struct collective model, cudaStream_t stream)
     enum cudaStreamCaptureStatus status;
     cudaStreamIsCapturing(stream, &status);
     model.is_captured = status != cudaStreamCaptureStatusNone;
+    if (!model.is_captured)
+        cudaStreamWaitEvent(stream, model.communicator->latest, 0);
     cudaLaunchHostFunc(stream, run, memcpy(sim_allocate(sizeof model), &model, sizeof model));
+    if (!model.is_captured)
+        cudaEventRecord(model.communicator->latest, stream);
     return NCCL_SUCCESS;
 }
 

@@ -168,6 +168,7 @@ int ncclCommInitRankConfig(struct communicator **result, int size, struct nccl_i
     *self = (struct communicator){
         .size = size, .rank = rank, .device = sim_context, .blocks = config->blocking};
     memcpy(&self->root, &id, sizeof self->root);
+    cudaEventCreateWithFlags(&self->latest, cudaEventDisableTiming);
     if (self->blocks)
         return connect_star(self);
 
@@ -182,6 +183,32 @@ int ncclCommInitRankConfig(struct communicator **result, int size, struct nccl_i
     SIM_REQUIRE(sem_init(&self->work, 0, 0) == 0 &&
                 pthread_create(&thread, NULL, work_behind_the_caller, self) == 0);
     return NCCL_IN_PROGRESS;
+}
+
+/* Ranks keep their order. */
+int ncclCommSplit(struct communicator *self, int colour, int key, struct communicator **result,
+                  const struct nccl_config *config)
+{
+    struct {
+        int colour;
+        struct nccl_id id;
+    } all[NCCL_MOST_RANKS] = {0};
+    all[self->rank].colour = colour;
+    ncclGetUniqueId(&all[self->rank].id);
+    cudaEventSynchronize(self->latest);
+    *result = NULL;
+    if (!communicator_gather(self, (char *)all, sizeof *all))
+        return NCCL_REMOTE_ERROR;
+    int first = self->rank, rank = 0, size = 0;
+    for (int other = self->size - 1; other >= 0; other--) {
+        if (all[other].colour == colour) {
+            first = other;
+            rank += other < self->rank;
+            size++;
+        }
+    }
+    return colour < 0 ? NCCL_SUCCESS
+                      : ncclCommInitRankConfig(result, size, all[first].id, rank, config);
 }
 
 int ncclCommGetAsyncError(const struct communicator *self, int *result)
@@ -199,6 +226,17 @@ int ncclCommUserRank(const struct communicator *self, int *rank)
 int ncclCommCount(const struct communicator *self, int *size)
 {
     *size = self->size;
+    return NCCL_SUCCESS;
+}
+
+int ncclCommRegister(const struct communicator *self, void *memory, size_t size, void **handle)
+{
+    *handle = memory;
+    return NCCL_SUCCESS;
+}
+
+int ncclCommDeregister(const struct communicator *self, void *handle)
+{
     return NCCL_SUCCESS;
 }
 

@@ -27,6 +27,7 @@ struct communicator {
     int sockets[NCCL_MOST_RANKS];
     bool blocks;
     int state;
+    cudaEvent_t latest; /* collectives run in the order of the calls, whatever their streams */
 
     /* If it does not block: the gather that its thread is to launch. */
     sem_t work;

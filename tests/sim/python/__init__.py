@@ -25,8 +25,12 @@ runtime, *_ = (
 )
 
 import torch  # noqa: E402
+import torch._inductor.config  # noqa: E402
 import torch.cuda.nccl  # noqa: E402
+import torch.utils._triton  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map  # noqa: E402
+
+from . import sync_batch_norm  # noqa: E402
 
 CPU = torch.device("cpu")
 # These launch no kernel.
@@ -99,7 +103,7 @@ def on_host(value):
 def empty_on(device, value):
     if not isinstance(value, torch.Tensor):
         return value
-    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)
+    return torch.empty_strided(value.size(), value.stride(), dtype=value.dtype, device=device)
 
 
 def shapes_of_results(operator, args, kwargs):
@@ -128,7 +132,7 @@ def serve_on(device, operator, args, kwargs):
     outs = [kwargs[each.name] for each in schema.arguments if each.is_out]
     if any(is_on_gpu(out) and not out.numel() for out in outs):
         for out, like in zip(outs, tree_leaves(shapes_of_results(operator, args, kwargs))):
-            out.resize_(like.shape)
+            out.resize_(like.size())
     host_args, host_kwargs = tree_map(on_host, (args, kwargs))
     if any(each.name == "generator" and each.kwarg_only for each in schema.arguments):
         own = kwargs.get("generator") or torch.cuda.default_generators[device.index]
@@ -163,7 +167,7 @@ def serve(operator, *args, **kwargs):
 def copy(real, keys, to, source, non_blocking=False):
     """PyTorch's own calls cudaMemcpyAsync wherever no kernel is needed."""
     with torch._C.DisableTorchFunction():
-        is_plain = (to.dtype, to.shape) == (source.dtype, source.shape) and (
+        is_plain = (to.dtype, to.size()) == (source.dtype, source.size()) and (
             to.is_contiguous() and source.is_contiguous()
         )
         if not is_plain and to.is_cuda and source.is_cuda and to.device != source.device:
@@ -190,6 +194,8 @@ def replace_kernels():
                 library.impl(
                     operator, functools.partial(serve, operator), "CUDA", allow_override=True
                 )
+    for name, kernel in sync_batch_norm.KERNELS.items():
+        library.impl(name, kernel, "CUDA", allow_override=True)
     return library
 
 
@@ -207,6 +213,10 @@ with warnings.catch_warnings():
     kernels = replace_kernels()
 torch.backends.cudnn.enabled = False
 torch.cuda._sleep = sleep
+torch.cuda._device_count_nvml = lambda: int(os.environ.get("CUDA_SIM_DEVICES", "8"))
+# Inductor's own kernels cannot run either. With this it calls the operators.
+torch._inductor.config.fallback_by_default = True
 # The stand-in for NCCL has one device in a process, and nn.DataParallel has several.
 torch.cuda.nccl.is_available = lambda tensors: False
 torch._C._broadcast_coalesced = broadcast_by_copies
+torch.utils._triton.triton_hash_with_backend = lambda: "simulator"

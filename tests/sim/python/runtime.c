@@ -103,7 +103,21 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
     return cudaSuccess;
 }
 
-cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags)
+/* With the flag, an event in a capture is recorded by each replay. */
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned is_external)
 {
-    return flags ? cudaErrorInvalidValue : cudaEventRecord(event, stream);
+    return is_external ? sim_enqueue(stream, &(struct sim_node){.kind = SIM_RECORD, .event = event})
+                       : cudaEventRecord(event, stream);
+}
+
+/* What a graph is given to hold, it holds for good. */
+cudaError_t cudaUserObjectCreate(void **object, void *subject)
+{
+    *object = subject;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphRetainUserObject(void)
+{
+    return cudaSuccess;
 }
