@@ -148,7 +148,7 @@ the_report_gives_the_median_ratio_and_its_interval() {
 gpu_check() {
     local status=0
     "$build/sim-check/run" --out "$scratch/results of a check" "${@:2}" || status=$?
-    test $status = "$1"
+    test "$status" = "$1"
 }
 
 the_gpu_check_lists_a_skipped_part_as_not_run() {

@@ -12,8 +12,7 @@ void leave_at_exit(int status, void *group)
 {
     if (syncbn_leave_at_exit(group, status) == SYNCBN_OK || status != 0)
         return;
-    fprintf(stderr,
-            "syncbn: ending the process, since its results are NaN and it has not noticed: %s\n",
+    fprintf(stderr, "syncbn: ending the process, which has not noticed that it computes NaN: %s\n",
             syncbn_last_error());
     fflush(NULL);
     _exit(EXIT_FAILURE);

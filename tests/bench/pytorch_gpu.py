@@ -1,5 +1,5 @@
-"""The PyTorch package beside PyTorch and cuDNN, on one GPU with seven peers on the host. With --brief
-it times almost nothing, and only shows that it runs."""
+"""The PyTorch package beside PyTorch and cuDNN, on one GPU with seven peers on the host. With
+--brief it times almost nothing, and only shows that it runs."""
 
 import contextlib
 import copy

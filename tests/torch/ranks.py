@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 import syncbn_torch
 
-# TEST_GPUS is how many there are for ranks to have one each, or "shared" for all ranks on the first.
+# TEST_GPUS is the number of GPUs, of which each rank gets one, or "shared" for all on the first.
 SHARE_A_GPU = os.environ.get("TEST_GPUS") == "shared"
 GPUS = 1 if SHARE_A_GPU else int(os.environ.get("TEST_GPUS", "0"))
 DEVICE = "cuda" if GPUS else "cpu"

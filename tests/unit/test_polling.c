@@ -118,7 +118,7 @@ static uint64_t serve_steps(struct core *core, uint32_t seed, uint64_t span)
             gpu_polling_note_reply(&for_gpus, layer, now);
         }
     }
-    return waited / exchanges;
+    return exchanges ? waited / exchanges : UINT64_MAX;
 }
 
 static void for_gpus_it_spins_while_the_core_is_its_own_and_naps_when_they_stop(void **state)

@@ -45,9 +45,7 @@ def _patrol() -> None:
         _look()
         for group, (failure, since) in list(_spoiled.items()):
             if not group.failure_was_raised and time.monotonic() - since >= GRACE:
-                _say(
-                    f"ending the process, since its results are NaN and it has not noticed: {failure}"
-                )
+                _say(f"ending the process, which has not noticed that it computes NaN: {failure}")
                 os._exit(1)
 
 
