@@ -1,7 +1,14 @@
 /* The exchanges on their own, for callers that bring their own kernels. */
 #include "client/exchange.h"
 
+#include "proto/text.h"
+
+#include <math.h>
 #include <string.h>
+
+/* In deviations. The sums' rounding then moves invstd by 0.006% for each unit in their last place.
+ */
+#define FARTHEST_SHIFT 0x1p20
 
 static sbn_status post_arrays(syncbn_group *group, const struct sbn_header *request,
                               const double *const arrays[SBN_MAX_ARRAYS])
@@ -18,12 +25,8 @@ static sbn_status post_arrays(syncbn_group *group, const struct sbn_header *requ
     return SBN_OK;
 }
 
-static sbn_status wait_for_arrays(syncbn_group *group, uint64_t *count,
-                                  double *const arrays[SBN_MAX_ARRAYS])
+static void copy_reply(syncbn_group *group, uint64_t *count, double *const arrays[SBN_MAX_ARRAYS])
 {
-    sbn_status status = sbn_exchange_wait(group);
-    if (status)
-        return status;
     struct sbn_slot *reply = &group->segment->reply;
     uint32_t channels = group->pending.channels;
     for (uint32_t array = 0; array < SBN_MAX_ARRAYS; array++) {
@@ -35,7 +38,6 @@ static sbn_status wait_for_arrays(syncbn_group *group, uint64_t *count,
             memset(arrays[array], 0, channels * sizeof(double));
     }
     *count = reply->header.count;
-    return SBN_OK;
 }
 
 static sbn_status check_posted(const syncbn_group *group, enum sbn_operation operation,
@@ -89,14 +91,45 @@ syncbn_status syncbn_reduce_post(syncbn_group *group, const char *layer,
     return sbn_public(post_moments(group, layer, local, eps, false));
 }
 
+/* Only the group's variance tells whether this rank's sums were precise enough. */
+static sbn_status check_precision(syncbn_group *group)
+{
+    struct sbn_slot *request = sbn_request_slot(group->segment, group->pending.sequence);
+    struct sbn_slot *reply = &group->segment->reply;
+    /* Nothing cancels where every rank has one value. */
+    if (request->header.count < (reply->header.count > (uint64_t)group->join.size ? 1 : 2))
+        return SBN_OK;
+    uint32_t channels = group->pending.channels;
+    const double *mean = sbn_array(reply, channels, 0), *invstd = sbn_array(reply, channels, 1);
+    const double *shifts = request->header.arrays > 2 ? sbn_array(request, channels, 2) : NULL;
+    for (uint32_t c = 0; c < channels; c++) {
+        double shift = shifts ? shifts[c] : 0;
+        if (fabs(mean[c] - shift) * invstd[c] > FARTHEST_SHIFT) {
+            char layer[SBN_LAYER_MAX] = "";
+            memcpy(layer, request->header.layer, request->header.layer_length);
+            (void)client_fail(
+                SBN_ERR_ARGUMENT,
+                "in layer \"%s\", sums around %g cannot determine the variance of channel "
+                "%u, whose mean is %g; pass a shift near the data",
+                SBN_PRINTABLE(layer), shift, c, mean[c]);
+            return sbn_exchange_reject(group);
+        }
+    }
+    return SBN_OK;
+}
+
 syncbn_status syncbn_reduce_wait(syncbn_group *group, syncbn_stats *global)
 {
     sbn_status status = check_posted(group, SBN_OP_MOMENTS, "syncbn_reduce_post");
     if (!status)
         status = check_stats(global);
     if (!status)
-        status = wait_for_arrays(group, &global->count,
-                                 (double *[]){global->mean, global->invstd, global->variance});
+        status = sbn_exchange_wait(group);
+    if (!status)
+        status = check_precision(group);
+    if (!status)
+        copy_reply(group, &global->count,
+                   (double *[]){global->mean, global->invstd, global->variance});
     return sbn_public(status);
 }
 
@@ -150,8 +183,9 @@ syncbn_status syncbn_sum_wait(syncbn_group *group, syncbn_totals *global)
     if (!status)
         status = check_totals(global);
     if (!status)
-        status =
-            wait_for_arrays(group, &global->count, (double *[]){global->sum, global->dot, NULL});
+        status = sbn_exchange_wait(group);
+    if (!status)
+        copy_reply(group, &global->count, (double *[]){global->sum, global->dot, NULL});
     return sbn_public(status);
 }
 

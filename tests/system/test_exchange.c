@@ -63,6 +63,39 @@ JOB_TEST(a_negative_variance_clamps_and_nan_stays, 2)
                              : reduce_one(self, 2, 4, 10, NULL).invstd));
 }
 
+JOB_TEST(sums_that_cannot_determine_the_variance_ask_for_a_shift, 2)
+{
+    int refused = 0;
+    for (int digits = 0; digits <= 15; digits++)
+        for (int shifted = 0; shifted < 2; shifted++) {
+            /* Each rank has values of about ±1 around the center. */
+            double center = 1.1 * pow(10, digits), shift = shifted ? -center : 0;
+            double sum = 0, sumsq = 0, mean = -1, invstd = -1;
+            for (int i = 0; i < 64; i++) {
+                double value = center + (i % 2 ? 1 : -1) - shift;
+                sum += value;
+                sumsq += value * value;
+            }
+            syncbn_moments local = {1, 64, &sum, &sumsq, shifted ? &shift : NULL};
+            syncbn_stats global = {.mean = &mean, .invstd = &invstd};
+            syncbn_status status = syncbn_reduce(self->group, "far", &local, 1e-5, &global);
+            refused += status != SYNCBN_OK;
+            if (status) {
+                EXPECT_ERROR(status, SYNCBN_ERR_ARGUMENT, "\"far\"", "pass a shift");
+                EXPECT(mean == -1 && invstd == -1);
+            } else {
+                EXPECT_NEAR(invstd, 1, 1e-3);
+            }
+            EXPECT_NEAR(reduce_one(self, 64, 0, 64, &center).invstd, 1, 1e-5);
+        }
+    EXPECT(refused == 2 * 10);
+    /* These do determine it: one value a rank, and ranks that are far apart. */
+    double value = 1e9 + 2 * self->rank;
+    EXPECT(reduce_one(self, 1, value, value * value, NULL).variance == 1);
+    value = 1e9 * self->rank;
+    EXPECT_NEAR(reduce_one(self, 2, 2 * value, 2 * value * value, NULL).invstd * 5e8, 1, 1e-12);
+}
+
 JOB_TEST(an_empty_rank_needs_no_arrays, 2)
 {
     double mean, invstd;
@@ -374,6 +407,7 @@ int main(void)
         DAEMON_TEST(ranks_may_choose_their_own_shifts),
         DAEMON_TEST(counts_are_exact_past_32_and_53_bits),
         DAEMON_TEST(a_negative_variance_clamps_and_nan_stays),
+        DAEMON_TEST(sums_that_cannot_determine_the_variance_ask_for_a_shift),
         DAEMON_TEST(an_empty_rank_needs_no_arrays),
         DAEMON_TEST(sums_add_up_in_place_and_absent_arrays_are_zeros),
         DAEMON_TEST(a_post_copies_its_input_and_does_not_wait),

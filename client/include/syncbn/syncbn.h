@@ -139,8 +139,8 @@ syncbn_status syncbn_leave_at_exit(syncbn_group *group, int exit_status);
  * same array as an input. */
 
 /* `sum` and `sumsq` are those of x - shift over `count` values a channel. `shift` may be NULL for
- * plain sums, which lose precision where the mean is far larger than the deviation. With a count of
- * 0, no array is read. */
+ * plain sums. Where the mean is a million deviations from the shift, the sums cannot determine the
+ * variance, and the call fails. With a count of 0, no array is read. */
 typedef struct {
     size_t channels;
     uint64_t count;
