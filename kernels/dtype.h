@@ -3,6 +3,8 @@
 
 #include "proto/inline.h"
 
+#include <float.h>
+#include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
@@ -88,4 +90,14 @@ SBN_INLINE void sbn_set(enum sbn_dtype dtype, void *array, int64_t index, double
         ((uint16_t *)array)[index] = sbn_narrow_float16((float)value);
     else
         ((uint16_t *)array)[index] = sbn_narrow_bfloat16((float)value);
+}
+
+/* The nearest to `value` that sbn_set keeps finite. NaN stays. */
+SBN_INLINE double sbn_saturate(enum sbn_dtype dtype, double value)
+{
+    double largest = dtype == SBN_FLOAT64   ? DBL_MAX
+                     : dtype == SBN_FLOAT32 ? FLT_MAX
+                     : dtype == SBN_FLOAT16 ? 0x1.ffcp15
+                                            : 0x1.fep127;
+    return fabs(value) > largest ? copysign(largest, value) : value;
 }

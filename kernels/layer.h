@@ -151,9 +151,10 @@ SBN_INLINE void sbn_update_running(const struct sbn_layer *layer, struct sbn_upd
     double old_mean = sbn_get(dtype, layer->running_mean, channel);
     double old_variance = sbn_get(dtype, layer->running_variance, channel);
     double kept = 1 - update.share;
-    sbn_set(dtype, layer->running_mean, channel, kept * old_mean + update.share * mean);
-    sbn_set(dtype, layer->running_variance, channel,
-            kept * old_variance + update.share * (variance * update.unbias));
+    double new_mean = kept * old_mean + update.share * mean;
+    double new_variance = kept * old_variance + update.share * (variance * update.unbias);
+    sbn_set(dtype, layer->running_mean, channel, sbn_saturate(dtype, new_mean));
+    sbn_set(dtype, layer->running_variance, channel, sbn_saturate(dtype, new_variance));
 }
 
 /* Calls function(layer, ...). For the usual layer, the compiler gets a copy of which it knows

@@ -192,9 +192,17 @@ static double *check_tensor(const struct run *run, const char *what, const struc
 static double *check_running(const struct run *run, const char *what, const struct tensor *tensor,
                              struct truth (*truth)(const struct oracle *))
 {
+    static const long double largest[] = {[SYNCBN_FLOAT32] = FLT_MAX,
+                                          [SYNCBN_FLOAT64] = DBL_MAX,
+                                          [SYNCBN_FLOAT16] = 65504,
+                                          [SYNCBN_BFLOAT16] = 0x1.fep127};
     double *values = tensor_read(tensor);
-    for (int c = 0; c < tensor->elements; c++)
-        compare(run, what, c, 0, run->running_dtype, values[c], truth(&run->oracles[c]));
+    for (int c = 0; c < tensor->elements; c++) {
+        struct truth wanted = truth(&run->oracles[c]);
+        if (fabsl(wanted.value) > largest[run->running_dtype])
+            wanted.value = copysignl(largest[run->running_dtype], wanted.value);
+        compare(run, what, c, 0, run->running_dtype, values[c], wanted);
+    }
     return values;
 }
 

@@ -172,6 +172,30 @@ static void a_cumulative_average_weighs_batches_alike(struct rank *self)
     small_layer_finish(&small, 2, (2 + 8) / 2.0, 2);
 }
 
+static void running_statistics_stop_at_their_largest_value(struct rank *self)
+{
+    static const struct {
+        syncbn_dtype dtype;
+        double largest;
+    } kinds[] = {{SYNCBN_FLOAT16, 65504}, {SYNCBN_BFLOAT16, 0x1.fep127}, {SYNCBN_FLOAT32, FLT_MAX}};
+    for (int i = 0; i < COUNT_OF(kinds); i++) {
+        struct small_layer small = small_layer_create();
+        struct tensor mean = vector_create(device, kinds[i].dtype, 1, (double[]){0});
+        struct tensor variance = vector_create(device, kinds[i].dtype, 1, (double[]){1});
+        small.layer.running_dtype = kinds[i].dtype;
+        small.layer.running_mean = tensor_data(&mean);
+        small.layer.running_var = tensor_data(&variance);
+        EXPECT_OK(small_forward(self, &small, 1, self->rank ? -1e60 : 0));
+        double *low = tensor_read(&mean), *high = tensor_read(&variance);
+        EXPECT(*low == -kinds[i].largest && *high == kinds[i].largest);
+        free(low);
+        free(high);
+        tensor_free(&mean);
+        tensor_free(&variance);
+        small_layer_finish(&small, 0, 1, 1);
+    }
+}
+
 static double constant(const struct sample *sample)
 {
     return *(const double *)sample->argument * (sample->channel % 2 ? -1 : 0.7);
@@ -557,6 +581,7 @@ static const struct scenario scenarios[] = {
     SCENARIO(a_batch_that_is_empty_everywhere_changes_nothing, 2),
     SCENARIO(one_value_in_the_whole_group_is_an_error, 2),
     SCENARIO(a_cumulative_average_weighs_batches_alike, 2),
+    SCENARIO(running_statistics_stop_at_their_largest_value, 2),
     SCENARIO(a_constant_channel_gives_exactly_the_bias, 3),
     SCENARIO(a_mean_far_from_zero_costs_no_precision, 2),
     SCENARIO(an_outlier_in_any_position_costs_no_precision, 2),
