@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := $(BUILD)/venv
 UV := $(BUILD)/uv/bin/uv
 WHEELS := $(BUILD)/wheel
-PYTHON_SOURCES := pyproject.toml $(wildcard client/torch/*.py client/torch/syncbn_torch/*.py)
+PYTHON_SOURCES := pyproject.toml $(wildcard client/torch/*.py client/torch/*.pth client/torch/syncbn_torch/*.py)
 
 EXIT_HOOK := $(BUILD)/lib/libsyncbn-exit-hook.so
 $(EXIT_HOOK): $(BUILD)/obj/client/torch/exit_hook.o $(SHARED)

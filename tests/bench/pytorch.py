@@ -27,7 +27,7 @@ def synchronized(model):
     """Even in a world of one."""
     for layer in syncbn_torch.convert_sync_batchnorm(model).modules():
         if isinstance(layer, syncbn_torch.SyncBatchNorm):
-            layer._link.scope.has_others = lambda: True
+            layer._syncbn.scope.has_others = lambda: True
     return model
 
 
@@ -81,7 +81,6 @@ def tiny(_):
     emit(work, "with kernels and waits", beside, 0, *compare(calls, 101, 20))
     # A call with the same arguments that returns at once.
     nothing = library["syncbn_peek"]
-    nothing.argtypes = library.syncbn_forward.argtypes
     library.syncbn_forward = library.syncbn_backward = nothing
     emit(work, "all but the library's work", beside, 1.25, *compare(calls, 101, 20))
 
@@ -89,7 +88,7 @@ def tiny(_):
 def gloo(_):
     local = torch.tensor([4.0] * 256 + [10.0] * 256 + [2.0], dtype=torch.float64)
     total = torch.empty_like(local)
-    handle = syncbn_torch.SyncBatchNorm(1)._link.connect().handle
+    handle = syncbn_torch.SyncBatchNorm(1)._syncbn.connect().handle
     moments = struct.pack("NQPPP", 256, 2, local.data_ptr(), local[256:].data_ptr(), 0)
     stats = ctypes.create_string_buffer(
         struct.pack("QPPP", 0, total.data_ptr(), total[256:].data_ptr(), 0)

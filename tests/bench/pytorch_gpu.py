@@ -29,7 +29,7 @@ DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def own_group():
-    return syncbn_torch.SyncBatchNorm(1)._link.connect()
+    return syncbn_torch.SyncBatchNorm(1)._syncbn.connect()
 
 
 def post_until_rank_0_sits_out(layers):
@@ -67,7 +67,7 @@ def be_a_peer():
 @contextlib.contextmanager
 def peers_posting_for(layers):
     """With no layers they count as empty, so that results can be checked."""
-    share([(layer._link.name, layer.num_features, layer.eps) for layer in layers])
+    share([(layer._syncbn.name.encoded, layer.num_features, layer.eps) for layer in layers])
     yield
     _kernels.sit_out(own_group(), {})
 

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+import torchscript  # noqa: F401
 from nodes import two_nodes
 from ranks import PROGRAMS, syncbnctl, until
 

@@ -5,8 +5,10 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+import torch._dynamo.testing
 import torch._inductor.config
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel
 
 import syncbn_torch
@@ -40,11 +42,12 @@ def test_the_operators_pass_opcheck(rank):
             residual,
             None,
             *running,
-            -1.0,
+            None,
             1e-5,
             True,
             True,
-            layer._link.key,
+            layer._syncbn.key,
+            None,
         )
         torch.library.opcheck(torch.ops.syncbn.batch_norm.default, arguments)
         y, saved, *_ = (tensor.detach() for tensor in torch.ops.syncbn.batch_norm(*arguments))
@@ -58,7 +61,7 @@ def test_the_operators_pass_opcheck(rank):
         wanted = [True, weight is not None, True, residual is not None]
         torch.library.opcheck(
             torch.ops.syncbn.batch_norm_backward.default,
-            (*tensors, torch.float32, wanted, layer._link.key),
+            (*tensors, torch.float32, wanted, layer._syncbn.key, None),
         )
 
 
@@ -147,3 +150,39 @@ def test_export_and_onnx_give_plain_nodes_in_eval(rank, tmp_path):
     torch.onnx.export(model, (x,), str(tmp_path / "model.onnx"))
     kinds = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
     assert kinds == ["BatchNormalization", "Tanh", "BatchNormalization"]
+
+
+@pytest.mark.skipif(not WHOLE, reason="its compiler breaks the graph at a layer")
+@on_ranks(2)
+def test_equal_blocks_share_their_graphs(rank):
+    blocks = [nn.Sequential(nn.BatchNorm1d(3), nn.Tanh()) for _ in range(12)]
+    model, plain = twins(randomized(nn.Sequential(*blocks)).double())
+    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+    compiled = nn.Sequential(*(torch.compile(b, fullgraph=True, backend=counter) for b in model))
+    compare_step(model, plain, batches([2, 3], 3), call=compiled, tolerance=1e-9)
+    assert counter.frame_count == 1
+
+
+@on_ranks(2)
+def test_the_import_needs_none_of_the_compilers_private_names(rank):
+    del torch._higher_order_ops.effects._register_effectful_op
+    assert not syncbn_torch._operators._order_effects([])
+
+
+@pytest.mark.parametrize("tracer", ["jit", "make_fx", "export"])
+@on_ranks(2)
+def test_one_rank_that_traces_in_training_disturbs_no_other(rank, tracer):
+    model, plain = twins(nn.BatchNorm2d(3).double())
+    x = torch.randn(2, 3, 2, 2).double()
+    trace = {
+        "jit": lambda: torch.jit.trace(model, x),
+        "make_fx": lambda: make_fx(model)(x),
+        "export": lambda: torch.export.export(model, (x,)),
+    }[tracer]
+    for _ in range(2):
+        if rank and tracer == "export" and WHOLE:
+            assert "syncbn.batch_norm" in str(trace().graph)
+        elif rank and tracer != "export":
+            with pytest.raises(syncbn_torch.SyncBNError, match="cannot be traced in training"):
+                trace()
+        compare_step(model, plain, batches([2, 3], 3, 2, 2))

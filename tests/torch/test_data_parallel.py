@@ -137,3 +137,12 @@ def test_pytorchs_own_replicas():
     parallel = DataParallelWithCallback(convert_model(copy.deepcopy(plain)), devices)
     for images in (5, 1):
         compare(parallel, plain, torch.randn(images, 3, 2, 2).double())
+
+
+@alone
+def test_the_timeout_may_be_infinite(monkeypatch):
+    monkeypatch.setenv("SYNCBN_TIMEOUT", "inf")
+    plain = small_network()
+    compare(
+        WithCallback(convert_model(copy.deepcopy(plain))), plain, torch.randn(6, 3, 2, 2).double()
+    )

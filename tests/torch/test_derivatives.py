@@ -1,11 +1,24 @@
-"""Second derivatives and beyond."""
+"""Derivatives other than one plain backward pass."""
+
+import functools
+import gc
 
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
-from oracle import assert_near, assert_same_state, batches, randomized, small_network, twins
-from ranks import on_ranks
+from oracle import (
+    assert_near,
+    assert_same_state,
+    batches,
+    compare_step,
+    randomized,
+    small_network,
+    twins,
+)
+from ranks import failure_of, on_ranks
+from sorts import PassesOperators, Tagged
 from syncbn_torch import SyncBatchNorm
 
 
@@ -58,3 +71,29 @@ def test_through_a_fused_relu_in_float32_and_far_from_zero(rank):
     penalize(plain, joined, 2)
     assert_near(x.grad, joined.grad.split([3, 2])[rank], 1e-4)
     assert_same_state(layer, plain, 1e-4)
+
+
+@on_ranks(2)
+def test_forward_mode_and_torch_func_are_refused_in_training(rank):
+    model, plain = twins(nn.BatchNorm1d(3, track_running_stats=False).double())
+    x = torch.randn(2, 3).double()
+
+    def with_a_tangent():
+        with torch.no_grad(), forward_ad.dual_level():
+            model(forward_ad.make_dual(x, x))
+
+    failure_of(with_a_tangent, "ARGUMENT", "no forward-mode derivative")
+    for transform in (torch.func.jacrev, torch.func.jacfwd, torch.func.functionalize):
+        failure_of(functools.partial(transform(model), x), "ARGUMENT", "torch.func cannot")
+    failure_of(lambda: torch.func.vmap(model)(x[None]), "ARGUMENT", "torch.func cannot")
+    compare_step(model, plain, batches([2, 3], 3))
+
+
+@on_ranks(2)
+def test_a_gradient_may_come_after_the_model_has_gone(rank):
+    x = torch.randn(2, 3, requires_grad=True)
+    y = SyncBatchNorm(3)(x.as_subclass(Tagged))
+    gc.collect()
+    with PassesOperators():
+        y.backward(torch.ones_like(y))
+    assert x.grad.abs().max() < 1e-5

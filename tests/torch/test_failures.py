@@ -14,6 +14,8 @@ from torch import nn
 
 import syncbn_torch
 from ranks import (
+    DEVICE,
+    alone,
     barrier,
     failure_of,
     forking,
@@ -49,7 +51,7 @@ def test_a_skipped_layer_is_named_by_its_path(rank):
     layer = model.head if rank else model.stem
     failure_of(lambda: step(layer), "MISMATCH", 'rank 0 .* "stem"', 'rank 1 .* "head.0"')
     assert [buffer.sum() for buffer in layer.buffers()] == [0, 4, 0]
-    failure_of(lambda: step(model.stem), "MISMATCH")
+    failure_of(lambda: step(model.stem), "MISMATCH", "Every rank must run the same layers")
 
 
 @pytest.mark.parametrize("pair", ["models", "copies", "built"])
@@ -64,6 +66,67 @@ def test_layers_with_one_path_are_told_apart(rank, pair):
     step(second)
     del extra
     failure_of(lambda: step(second if rank else first), "MISMATCH", 'rank 1 asked .*#2"')
+
+
+@pytest.mark.parametrize("pair", ["models", "built", "built in a model"])
+@on_ranks(2)
+def test_a_swap_is_noticed_in_the_first_step(rank, pair):
+    class Both(nn.ModuleList):
+        def forward(self):
+            return [step(self[i ^ rank]) for i in range(2)]
+
+    def make():
+        is_converted = pair == "models"
+        return (
+            convert_sync_batchnorm(nn.Sequential(nn.BatchNorm1d(4)))
+            if is_converted
+            else SyncBatchNorm(4)
+        )
+
+    extra = make() if rank else None
+    both = Both([make(), make()])
+    del extra
+    if pair == "built in a model":
+        failure_of(both, "MISMATCH", 'rank 0 .* "0"', 'rank 1 .* "1"')
+    else:
+        failure_of(lambda: [step(both[i ^ rank]) for i in range(2)], "MISMATCH", "made before #1")
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+@on_ranks(2)
+def test_two_views_must_be_differentiated_in_one_order(rank, way):
+    layer = network().stem
+    call = torch.compile(layer, backend="aot_eager") if way == "compiled" else layer
+
+    def differentiate(order):
+        losses = [step(call).sin().sum() for _ in range(3)]
+        for view in order:
+            losses[view].backward()
+
+    for order in ([2, 1, 0], [0, 1, 2], [1], [0, 2]):
+        differentiate(order)
+    failure_of(lambda: differentiate([rank, 1 - rank]), "MISMATCH", "its call before the last")
+
+
+def fail_after_a_step(rank, store):
+    init(rank, 2, store)
+    model = network()
+    step(model.stem)
+    barrier()
+    if rank:
+        message = "no such label"
+        raise KeyError(message)
+    failure_of(lambda: step(model.stem), "PEER", "KeyError: 'no such label'")
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="its ranks are not those of the harness")
+@alone
+def test_the_others_quote_an_exception_under_spawn(tmp_path):
+    store = (f"file://{tmp_path}/store",)
+    job = torch.multiprocessing.start_processes(fail_after_a_step, store, 2, join=False)
+    for process in job.processes:
+        process.join()
+    assert [process.exitcode for process in job.processes] == [0, 1]
 
 
 @on_ranks(2)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
 
 import syncbn_torch
 from oracle import assert_near, batches, compare_step, small_network, twins
@@ -27,6 +28,32 @@ def test_timm_keeps_its_fused_activations(rank, name):
     compare_step(model, plain, batches([2, 3], 3, 64, 64), tolerance=1e-8)
     timm.utils.freeze(model)
     assert not any(isinstance(part, syncbn_torch.SyncBatchNorm) for part in model.modules())
+
+
+@pytest.mark.parametrize("order", ["ours first", "timm's first", "installed"])
+@on_ranks(2)
+def test_timms_converter_may_run_too(rank, order):
+    plain = nn.Sequential(timm.layers.BatchNormAct2d(3), nn.BatchNorm2d(3)).double()
+    converters = [syncbn_torch.convert_sync_batchnorm, timm.layers.convert_sync_batchnorm]
+    if order == "installed":
+        syncbn_torch.install()
+    model = copy.deepcopy(plain)
+    for convert in {"ours first": converters, "timm's first": converters[::-1]}.get(
+        order, converters[1:]
+    ):
+        model = convert(model)
+    with (parallel := DistributedDataParallel(model)).no_sync():
+        compare_step(model, plain, batches([2, 3], 3, 2, 2), call=parallel)
+    timm.utils.freeze(model)
+    assert not any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in model.modules())
+
+
+@on_ranks(2)
+def test_precise_batch_norm_finds_and_updates_the_layers(rank):
+    precise_bn = pytest.importorskip("fvcore.nn.precise_bn")
+    model = syncbn_torch.convert_sync_batchnorm(nn.Sequential(nn.SyncBatchNorm(1)))
+    precise_bn.update_bn_stats(model, [torch.full((2, 1), 4.0 * rank)] * 2, 2)
+    assert model[0].running_mean == 2
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="its compiler knows no function modes")

@@ -1,66 +1,147 @@
-"""The package as a user gets it, in an environment of its own outside the checkout."""
+"""PyTorch's own SyncBatchNorm, run through syncbn."""
 
-import importlib.metadata
+import copy
+import io
 import os
-import re
-import shutil
+import pickle
 import subprocess
 import sys
-import sysconfig
-from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-CHECKOUT = Path(__file__).parents[2]
-BUILD = CHECKOUT / os.environ.get("BUILD", "build")
-
-
-def run(*command, **settings):
-    return subprocess.check_output(command, text=True, **settings)
-
-
-def local_repository(folder):
-    """With what is not yet committed, too."""
-    files = run("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=CHECKOUT).split("\0")
-    for name in filter(lambda name: (CHECKOUT / name).is_file(), files):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(CHECKOUT / name, folder / name)
-    author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
-    for step in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "test"]):
-        run("git", *step, cwd=folder)
-    return f"git+file://{folder}"
+import syncbn_torch
+from oracle import batches, compare_step, small_network
+from ranks import DEVICE, failure_of, on_ranks
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_example_runs_under_torchrun(tmp_path, source):
-    uv, venv = BUILD / "uv/bin/uv", tmp_path / "venv"
-    environment = {name: value for name, value in os.environ.items() if "MAKE" not in name}
-    # Without CUDA, the build takes seconds.
-    environment.update(NVCC="", CFLAGS="-O1", BUILD="build", OMP_NUM_THREADS="1")
-    run(uv, "venv", "-q", "--seed", "--python", sys.executable, venv)
-    python = venv / "bin/python"
-    torch = f"torch=={importlib.metadata.version('torch')}"
-    run(uv, "pip", "install", "-q", "--python", python, torch)
-    package = (
-        next(BUILD.glob("wheel/*.whl")) if source == "wheel" else local_repository(tmp_path / "git")
-    )
-    run(python, "-m", "pip", "install", "-q", package, cwd=tmp_path, env=environment)
+def with_pytorchs_layers(model, process_group=None):
+    return nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model), process_group)
 
-    site = Path(sysconfig.get_path("purelib", vars={"base": venv}))
-    native = site / "syncbn_torch/native"
-    for program in ("bin/syncbnd", "bin/syncbnctl", "libexec/syncbn/syncbnd-worker"):
-        for name, path in re.findall(r"(\S+) => (\S+)", run("ldd", native / program)):
-            assert path.startswith(str(native)) or re.match(r"lib(c|m|dl|rt|pthread)\.", name)
-    assert run(
-        venv / "bin/syncbnctl", "run", "-n", "1", venv / "bin/syncbnctl", "health"
-    ).startswith("ok")
 
-    shutil.copy(CHECKOUT / "client/torch/examples/segment.py", tmp_path)
-    output = run(
-        *(venv / "bin/torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"),
-        *("segment.py", "--steps=100"),
-        cwd=tmp_path,
-        env={**environment, "CUDA_VISIBLE_DEVICES": ""},
-    )
-    assert float(re.search(r"mean IoU (\S+)", output)[1]) > 0.7
-    shutil.rmtree(venv)
+class WithActivation(nn.SyncBatchNorm):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+@on_ranks(2)
+def test_every_layer_is_synchronized_whenever_it_was_made(rank):
+    plain = small_network()
+    earlier, stored = with_pytorchs_layers(plain), pickle.dumps(with_pytorchs_layers(plain))
+    syncbn_torch.install()
+    syncbn_torch.install()
+    for model in (
+        earlier,
+        with_pytorchs_layers(plain),
+        pickle.loads(stored),
+        copy.deepcopy(earlier),
+    ):
+        assert type(model[1]) is nn.SyncBatchNorm
+        with (parallel := DistributedDataParallel(model)).no_sync():
+            compare_step(model, copy.deepcopy(plain), batches([2, 3], 3, 2, 2), call=parallel)
+    plain = nn.Sequential(nn.BatchNorm2d(3), nn.ReLU()).double()
+    compare_step(WithActivation(3).double(), plain, batches([2, 3], 3, 2, 2))
+
+
+@on_ranks(2)
+def test_a_layers_process_group_counts_and_may_change(rank):
+    syncbn_torch.install()
+    own = [dist.new_group([each]) for each in range(2)][rank]
+    layer, x = nn.SyncBatchNorm(1, momentum=1, process_group=own), torch.full((2, 1), 4.0 * rank)
+    layer(x)
+    assert (layer.running_mean, layer.process_group) == (4 * rank, own)
+    layer.process_group = None
+    layer(x)
+    assert layer.running_mean == 2
+
+
+@on_ranks(2)
+def test_errors_name_the_layer_by_its_path(rank):
+    class Model(nn.ModuleDict):
+        def forward(self, x):
+            return self["head" if rank else "stem"](x)
+
+    syncbn_torch.install()
+    model = Model({"stem": nn.SyncBatchNorm(2), "head": nn.Sequential(nn.SyncBatchNorm(2))})
+    failure_of(lambda: model(torch.randn(3, 2)), "MISMATCH", '"stem"', '"head.0"')
+
+
+@on_ranks(2)
+def test_a_trained_model_is_pickled_without_us(rank):
+    syncbn_torch.install()
+    model, file = with_pytorchs_layers(small_network()), io.BytesIO()
+    model(torch.randn(2, 3, 2, 2).double())
+    torch.save(model, file)
+    assert b"syncbn" not in file.getvalue()
+    file.seek(0)
+    with torch.serialization.safe_globals([set, *map(type, model.modules())]):
+        loaded = torch.load(file, weights_only=True)
+    assert torch.equal(loaded[1].running_mean, model[1].running_mean)
+
+
+@on_ranks(2)
+def test_uninstall_leaves_nothing(rank):
+    members, before = dict(vars(nn.SyncBatchNorm)), nn.SyncBatchNorm(3)
+    syncbn_torch.install()
+    layer = nn.SyncBatchNorm(3)
+    layer(torch.randn(2, 3))
+    for _ in range(2):
+        syncbn_torch.uninstall()
+    assert vars(nn.SyncBatchNorm) == members
+    assert vars(layer).keys() == vars(before).keys() == vars(nn.SyncBatchNorm(3)).keys()
+    with pytest.raises(ValueError, match="GPU"):
+        DistributedDataParallel(layer.cpu())
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="its compiler breaks the graph at a layer")
+@on_ranks(2)
+def test_an_installed_model_compiles_whole(rank):
+    syncbn_torch.install()
+    plain = small_network()
+    model = with_pytorchs_layers(plain)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        compare_step(model, plain, batches([2, 3], 3, 2, 2), call=compiled)
+
+
+def python(program, setting):
+    environment = {name: value for name, value in os.environ.items() if name != "SYNCBN_INSTALL"}
+    environment.update({} if setting is None else {"SYNCBN_INSTALL": setting})
+    command = [sys.executable, "-c", program]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+
+once = pytest.mark.skipif(DEVICE != "cpu", reason="it needs the package installed, and no GPU")
+OURS = "print([name for name in sys.modules if 'syncbn' in name or name == 'torch'])"
+
+
+@once
+def test_the_variable_imports_nothing_that_is_not_needed():
+    assert python(f"import sys; {OURS}", None).stdout == "[]\n"
+    assert python(f"import sys; {OURS}", "1").stdout == "['_syncbn_autoinstall']\n"
+
+
+@once
+@pytest.mark.parametrize(
+    ("setting", "imports", "module"),
+    [
+        (
+            "1",
+            "import importlib.util; importlib.util.find_spec('torch'); import torch.nn",
+            "syncbn",
+        ),
+        ("True ", "import syncbn_torch, torch", "syncbn"),
+        ("0", "import syncbn_torch, torch", "torch"),
+    ],
+)
+def test_the_variable_installs_however_pytorch_is_imported(setting, imports, module):
+    result = python(f"{imports}; print(torch.nn.SyncBatchNorm.forward.__module__)", setting)
+    assert result.stdout.startswith(module), result.stderr
+
+
+@once
+def test_a_value_that_means_nothing_is_refused():
+    assert 'SYNCBN_INSTALL is "maybe"; it must be' in python("import torch", "maybe").stderr

@@ -143,7 +143,6 @@ def test_what_cannot_be_reached_is_refused_by_name(rank):
         convert_sync_batchnorm(nn.Sequential(ByHand(3)))(x)
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @on_ranks(2)
 def test_torchscript_is_refused_before_conversion_and_serves_eval_after(rank):
     x = torch.randn(2, 3, 2, 2)

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+import unittest.mock
 from pathlib import Path
 
 import pytest
@@ -117,6 +118,7 @@ def test_private_daemons_listen_only_where_the_job_does(nodes, interface, networ
         kill_daemon(daemon)
         assert mean_of_ranks(rank) == 0.5
         assert own_daemon()["cluster"]["listen"] == ours[0]
+        assert syncbn_torch.summary(SyncBatchNorm(1)).endswith(", and UCX between nodes.")
         barrier()
 
     run(2, main, distributed=False)
@@ -197,3 +199,13 @@ def test_data_loader_workers_disturb_nothing(rank):
     for _ in loader:
         assert mean_of_ranks(rank) == 0.5
     assert mean_of_ranks(rank) == 0.5
+
+
+@on_ranks(2)
+def test_a_placeholder_for_a_store_is_refused(rank):
+    """It is what the MPI backend has."""
+    placeholder = dist.PrefixStore("default", dist.Store())
+    with unittest.mock.patch.object(
+        dist.distributed_c10d, "_get_default_store", return_value=placeholder
+    ):
+        failure_of(lambda: mean_of_ranks(rank), "STATE", "the MPI backend has none")

@@ -236,10 +236,16 @@ def test_a_tensor_that_changes_at_the_same_address_is_checked_again(name, change
             tensor = getattr(layer, name)
             tensor.data = {
                 "shorter": tensor[:2],
-                "retyped": tensor.view(torch.float16)[:4],
+                "retyped": tensor.view(torch.float16)[:4].fill_(0.5),
                 "expanded": tensor[:1].expand(4),
             }[change]
-            with pytest.raises(syncbn_torch.SyncBNError, match="must be that long"):
-                layer(x)
+            if change == "shorter" or (change == "expanded" and name.startswith("running")):
+                with pytest.raises(syncbn_torch.SyncBNError, match=r"that long|of its own"):
+                    layer(x)
+                return
+            twin = SyncBatchNorm(4)
+            twin.load_state_dict(layer.state_dict())
+            assert torch.equal(layer(x), twin(x))
+            assert_near(getattr(layer, name), getattr(twin, name), 1e-3)
 
     run(2, scenario)

@@ -1,10 +1,17 @@
 """Synchronized batch normalization for PyTorch: `model = convert_sync_batchnorm(model)`."""
 
+import importlib.metadata
+
+import _syncbn_autoinstall
+
+from . import _hooks, _link, _summary
 from ._convert import convert_sync_batchnorm, revert_sync_batchnorm
+from ._install import install, uninstall
 from ._join import joinable
 from ._layers import BatchNorm, SyncBatchNorm
 from ._library import SyncBNError
-from ._session import daemon_socket
+from ._session import daemon_socket, reset
+from ._summary import summary
 from .apex import convert_syncbn_model, create_syncbn_process_group
 from .data_parallel import (
     DataParallelWithCallback,
@@ -23,12 +30,24 @@ __all__ = [
     "SynchronizedBatchNorm1d",
     "SynchronizedBatchNorm2d",
     "SynchronizedBatchNorm3d",
+    "__version__",
     "convert_model",
     "convert_sync_batchnorm",
     "convert_syncbn_model",
     "create_syncbn_process_group",
     "daemon_socket",
+    "install",
     "joinable",
     "patch_replication_callback",
+    "reset",
     "revert_sync_batchnorm",
+    "summary",
+    "uninstall",
 ]
+
+__version__ = importlib.metadata.version("syncbn-torch")
+
+_hooks.register()
+_link.new_group_listeners.append(_summary.log_new_group)
+if _syncbn_autoinstall.is_wanted():
+    install()

@@ -9,16 +9,46 @@ from typing import Any, NamedTuple, Optional, Tuple
 import torch
 from torch import Tensor
 
-from ._library import DTYPES, LAYER, MAX_DIMS, RUN_ON_THREADS, BadInput, batch_struct
+from ._library import (
+    CUMULATIVE,
+    DTYPES,
+    LAYER,
+    MAX_DIMS,
+    RUN_ON_THREADS,
+    BadInput,
+    batch_struct,
+)
 
 # running_mean, running_var and num_batches_tracked
 Running = Tuple[Optional[Tensor], Optional[Tensor], Optional[Tensor]]
+# relu, eps and momentum
+Settings = Tuple[bool, float, Optional[float]]
 
+PLAIN = frozenset((Tensor, torch.nn.Parameter))
 _MOST_BATCHES = 4096
+
+
+class Unfit(BadInput):
+    """The library cannot take a tensor as it is. The dispatcher may have a way."""
 
 
 def describe(tensor: Tensor) -> str:
     return f"{tuple(tensor.shape)} {tensor.dtype} on {tensor.device}"
+
+
+def address_of(tensor: Tensor | None) -> int:
+    """Only for a tensor whose memory is simply its values."""
+    if tensor is None:
+        return 0
+    try:
+        if type(tensor) in PLAIN and not tensor.is_neg():
+            address = tensor.data_ptr()
+            if address or not (tensor.numel() or tensor.is_meta):
+                return address
+    except RuntimeError:
+        pass
+    message = f"a {type(tensor).__name__} has no dense memory of its own; pass a plain tensor"
+    raise Unfit(message)
 
 
 class Strides(NamedTuple):
@@ -38,6 +68,7 @@ class Batch(NamedTuple):
     gpu: int  # -1 for the host
     of_input: Strides
     of_outputs: Strides  # as empty_like makes them
+    may_capture: bool
 
 
 _batches: dict[Any, Batch] = {}
@@ -46,7 +77,11 @@ _batches: dict[Any, Batch] = {}
 def batch_of(x: Tensor) -> Batch:
     gpu = x.get_device()
     runner = torch.get_num_threads() if gpu < 0 else _stream_of(x, gpu)
-    key = x.shape, x.stride(), x.dtype, gpu, runner
+    try:
+        key = x.shape, x.stride(), x.dtype, gpu, runner
+    except RuntimeError:
+        message = "the input has no strides; make it dense"
+        raise Unfit(message) from None
     return _batches.get(key) or _make_batch(x, key, gpu, runner)
 
 
@@ -66,7 +101,7 @@ def _make_batch(x: Tensor, key: Any, gpu: int, runner: int) -> Batch:
     if len(_batches) > _MOST_BATCHES:
         _batches.clear()
     strides = place_strides(x), place_strides(torch.empty_like(x))
-    batch = _batches[key] = Batch(packed, x.shape[1], gpu, *strides)
+    batch = _batches[key] = Batch(packed, x.shape[1], gpu, *strides, gpu >= 0 and runner != 0)
     return batch
 
 
@@ -74,6 +109,7 @@ def check_pair(
     names: str, first: Tensor | None, second: Tensor | None, channels: int, device: torch.device
 ) -> tuple[int, int, int]:
     """The library cannot see how long they are. Returns their dtype and addresses."""
+    addresses = address_of(first), address_of(second)
     present = [tensor for tensor in (first, second) if tensor is not None]
     for tensor in present:
         if (
@@ -85,21 +121,28 @@ def check_pair(
         ):
             message = (
                 f"the input has {channels} channels on {device}, so {names} must be that long, "
-                f"there, contiguous and of one floating dtype; one is {describe(tensor)}"
+                f"there, and of a floating dtype; one is {describe(tensor)}"
             )
-            raise BadInput(message)
-    return DTYPES[present[0].dtype] if present else 0, address_of(first), address_of(second)
+            raise Unfit(message)
+    return DTYPES[present[0].dtype] if present else 0, *addresses
 
 
-def address_of(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def is_a_counter(batches: Tensor, device: torch.device) -> bool:
+    """Whether the library can advance it."""
+    return batches.dtype == torch.int64 and batches.device == device and batches.numel() == 1
 
 
-def identity_of(tensor: Tensor | None) -> tuple[int, torch.dtype, int, bool] | None:
-    """What `make_layer` relies on. An address alone may come to hold another tensor."""
-    if tensor is None:
-        return None
-    return tensor.data_ptr(), tensor.dtype, tensor.numel(), tensor.is_contiguous()
+def identify(tensors: tuple[Any, ...]) -> list[Any]:
+    """What `pack_layer` relies on. An address alone may come to hold another tensor."""
+    try:
+        return [
+            (id(t), t.data_ptr(), t.dtype, t.numel(), t.is_contiguous())
+            if type(t) in PLAIN
+            else t is None
+            for t in tensors
+        ]
+    except RuntimeError:
+        return []
 
 
 class Layer(NamedTuple):
@@ -110,25 +153,29 @@ class Layer(NamedTuple):
     packed: bytes
 
 
-def make_layer(
-    key: Any,
+def pack_layer(
     name_address: int,
     x: Tensor,
     parameters: tuple[Tensor | None, Tensor | None],
     running: Running,
-    settings: tuple[bool, float, float],
-) -> Layer:
-    """`settings` are relu, eps and momentum."""
-    channels, (mean, variance, batches) = x.shape[1], running
-    if batches is not None and (
-        batches.dtype != torch.int64 or batches.device != x.device or batches.numel() != 1
-    ):
+    settings: Settings,
+) -> bytes:
+    channels, (mean, variance, batches), (relu, eps, momentum) = x.shape[1], running, settings
+    counter = address_of(batches)
+    if batches is not None and not is_a_counter(batches, x.device):
         message = f"num_batches_tracked is {describe(batches)}; it must be one int64 on {x.device}"
+        raise Unfit(message)
+    if isinstance(momentum, Tensor) or isinstance(eps, Tensor):
+        message = "momentum and eps must be numbers"
+        raise Unfit(message)
+    if momentum is None:
+        momentum = 0 if batches is None else CUMULATIVE
+    elif not 0 <= momentum <= 1:
+        message = f"the momentum is {momentum}; it must be from 0 to 1, or None"
         raise BadInput(message)
-    packed = LAYER.pack(
-        *(name_address, channels, True, *settings),
+    return LAYER.pack(
+        *(name_address, channels, True, relu, eps, momentum),
         *check_pair("weight and bias", *parameters, channels, x.device),
         *check_pair("the running statistics", mean, variance, channels, x.device),
-        address_of(batches),
+        counter,
     )
-    return Layer(key, packed)

@@ -3,92 +3,29 @@ mode and place in the model are all kept."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, TypeVar
+from typing import Any, Iterator, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
+from torch.nn.utils import parametrize
 
-from ._layers import BatchNorm, SyncBatchNorm, trace_as_leaf
+from ._install import link_installed
+from ._layers import BatchNorm, SyncBatchNorm, Synchronized, Unsynchronized
 from ._library import SyncBNError
+from ._link import LINK, Link, link_of
+from ._redirect import Redirected, redirect
 from ._scope import Scope
-from ._session import Link
 
 M = TypeVar("M", bound=nn.Module)
 
-_SYNCHRONIZED_ALIKE = (nn.SyncBatchNorm.forward, _BatchNorm.forward, BatchNorm.forward)
 
-
-def _from_functional(
-    input: Tensor,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> tuple[Any, ...]:
-    return training, input, weight, bias, (running_mean, running_var, None), momentum, eps
-
-
-class _Redirect(TorchFunctionMode):
-    """Catches the batch norm inside a subclass's own forward."""
-
-    def __init__(self, layer: SyncBatchNorm) -> None:
-        super().__init__()
-        self.layer = layer
-        self.seen = False
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is functional.batch_norm:
-            training, *call = _from_functional(*args, **kwargs)
-        elif func is torch.batch_norm and not kwargs:
-            x, weight, bias, mean, variance, *settings, _ = args
-            training, *call = _from_functional(x, mean, variance, weight, bias, *settings)
-        else:
-            return func(*args, **kwargs)
-        self.seen = True
-        return self.layer._exchange(*call) if training else func(*args, **kwargs)
-
-
-class _Redirected(SyncBatchNorm):
-    """What such a forward reaches through super(): plain batch norm, which is caught too."""
-
-    forward = BatchNorm.forward
-
-
-def _redirected(own_forward: Callable[..., Any]) -> Callable[..., Any]:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], torch.fx.Proxy):
-            return trace_as_leaf(self, args, kwargs)
-        if not self._synchronizes():
-            return own_forward(self, *args, **kwargs)
-        redirect = _Redirect(self)
-        batches = None if torch.compiler.is_compiling() else self.num_batches_tracked
-        version = 0 if batches is None else batches._version
-        try:
-            with redirect:
-                result = own_forward(self, *args, **kwargs)
-        except SyncBNError:
-            # It counted the batch before it tried.
-            if batches is not None and batches._version != version:
-                batches.sub_(1)
-            raise
-        if not redirect.seen and not any(isinstance(part, _BatchNorm) for part in self.children()):
-            message = (
-                f'layer "{self._link.path}" ({self._original.__name__}) normalizes without calling '
-                "batch_norm, so it cannot be synchronized"
-            )
-            raise SyncBNError(message)
-        return result
-
-    return forward
+def _has_own_forward(kind: Any) -> bool:
+    return kind.forward not in (
+        nn.SyncBatchNorm.forward,
+        _BatchNorm.forward,
+        Unsynchronized.forward,
+    )
 
 
 def _rebuild(original: type) -> Any:
@@ -97,7 +34,7 @@ def _rebuild(original: type) -> Any:
 
 def _reduce(self: Any, protocol: int) -> tuple[Any, ...]:
     # A generated class cannot be found by its name.
-    return _rebuild, (self._original,), self.__getstate__()
+    return _rebuild, (self._syncbn_original,), self.__getstate__()
 
 
 _classes: dict[type, type] = {}
@@ -107,23 +44,39 @@ def _generate(original: Any) -> type:
     members: dict[str, Any] = {
         "__module__": __name__,
         "__reduce_ex__": _reduce,
-        "_original": original,
+        "_syncbn_original": original,
     }
-    mixin: type = SyncBatchNorm
-    if original.forward not in _SYNCHRONIZED_ALIKE:
-        mixin, members["forward"] = _Redirected, _redirected(original.forward)
+    mixin: type = Synchronized
+    if _has_own_forward(original):
+        mixin, members["forward"] = Redirected, redirect(original.forward)
     if getattr(original, "cls_to_become", None):
         members["cls_to_become"] = _synchronized_class(original.cls_to_become)
     # Whatever the original defines wins, but not PyTorch's own way to synchronize.
-    overruled = (nn.SyncBatchNorm,) if issubclass(original, nn.SyncBatchNorm) else ()
-    return type(f"Sync{original.__name__}", (original, mixin, *overruled), members)
+    bases = [original, mixin, nn.SyncBatchNorm][
+        : 3 if issubclass(original, nn.SyncBatchNorm) else 2
+    ]
+    name = original.__name__ if original is nn.SyncBatchNorm else f"Sync{original.__name__}"
+    return SyncBatchNorm.register(type(name, tuple(bases[original is nn.SyncBatchNorm :]), members))
 
 
 def _synchronized_class(original: type) -> type:
-    # DistributedDataParallel refuses a model on the CPU that holds one of PyTorch's.
-    if original in (nn.SyncBatchNorm, BatchNorm):
+    if original is BatchNorm:
         return SyncBatchNorm
     return _classes.get(original) or _classes.setdefault(original, _generate(original))
+
+
+def _own_class(layer: nn.Module) -> Any:
+    return parametrize.type_before_parametrizations(layer)
+
+
+def _change_class(layer: nn.Module, kind: type) -> None:
+    """Parametrizing puts a class on top, which has to stay there, and which copies share."""
+    if parametrize.is_parametrized(layer):
+        members = {
+            k: v for k, v in vars(type(layer)).items() if not k.startswith(("_abc", "__abstract"))
+        }
+        kind = type(f"Parametrized{kind.__name__}", (kind,), members)
+    layer.__class__ = kind
 
 
 def _find_unreachable(module: nn.Module, channel_last: bool) -> str | None:
@@ -133,12 +86,41 @@ def _find_unreachable(module: nn.Module, channel_last: bool) -> str | None:
         calls = [node.target for node in module.graph.nodes if node.op == "call_function"]
         if any("batch_norm" in getattr(call, "__name__", "") for call in calls):
             return "is a graph that calls batch_norm itself"
-    if isinstance(module, _BatchNorm) and not isinstance(module, SyncBatchNorm):
+    if isinstance(module, _BatchNorm) and not isinstance(module, Synchronized):
         if "forward" in module.__dict__:
             return "has had its forward replaced"
-        if channel_last and type(module).forward not in _SYNCHRONIZED_ALIKE:
+        if channel_last and _has_own_forward(type(module)):
             return "has a forward of its own, which knows nothing of channel_last"
     return None
+
+
+def convert_layer(layer: Any, scope: Scope, path: str) -> None:
+    if not isinstance(layer, Synchronized):
+        _change_class(layer, _synchronized_class(_own_class(layer)))
+    layer.__dict__.pop("process_group", None)
+    layer.__dict__.setdefault("_syncbn_channel_last", False)
+    layer.__dict__.setdefault("_syncbn_relu", False)
+    Link(scope, path).attach(layer)
+
+
+def revert_layer(layer: Any) -> None:
+    if not isinstance(layer, Synchronized):
+        return
+    kind, scope = _own_class(layer), layer._syncbn.scope
+    plain = vars(kind).get("_syncbn_original")
+    if plain is None and not kind.__module__.startswith(f"{__package__}."):
+        # Somebody has derived this class from ours, and no other class has its behaviour.
+        Link(Scope.alone(), layer._syncbn.path).attach(layer)
+        return
+    if plain is None or (layer._syncbn_channel_last and not issubclass(plain, BatchNorm)):
+        plain = BatchNorm
+    del layer.__dict__[LINK]
+    if not issubclass(plain, BatchNorm):
+        del layer._syncbn_channel_last, layer._syncbn_relu
+    if issubclass(plain, nn.SyncBatchNorm):
+        layer.__dict__["process_group"] = None if scope.by_node else scope.process_group
+    _change_class(layer, plain)
+    link_installed(layer)
 
 
 def convert(module: M, process_group: Any, channel_last: bool) -> M:
@@ -150,16 +132,12 @@ def convert(module: M, process_group: Any, channel_last: bool) -> M:
             message = f"{name} ({type(part).__name__}) {problem}; convert before that is done"
             raise SyncBNError(message)
     for path, layer in _batch_norms(module):
-        own_scope = scope
+        had, own_scope = link_of(layer), scope
         if process_group is None:
-            had = layer._link.scope if isinstance(layer, SyncBatchNorm) else None
-            own_scope = had or Scope(layer.__dict__.get("process_group"))
-        if not isinstance(layer, SyncBatchNorm):
-            layer.__class__ = _synchronized_class(type(layer))
-        layer.__dict__.pop("process_group", None)
-        layer.channel_last = channel_last or getattr(layer, "channel_last", False)
-        layer.fuse_relu = getattr(layer, "fuse_relu", False)
-        layer._link = Link(own_scope, path)
+            keeps = had and not had.scope.is_alone
+            own_scope = had.scope if had and keeps else Scope(layer.__dict__.get("process_group"))
+        convert_layer(layer, own_scope, path)
+        layer._syncbn_channel_last |= channel_last
     return module
 
 
@@ -180,15 +158,5 @@ def convert_sync_batchnorm(module: M, process_group: Any = None) -> M:
 def revert_sync_batchnorm(module: M) -> M:
     """Gives every converted layer its original class back, in place, and returns `module`."""
     for _, layer in _batch_norms(module):
-        if type(layer) is nn.SyncBatchNorm:
-            convert_sync_batchnorm(layer)
-        if not isinstance(layer, SyncBatchNorm):
-            continue
-        plain: Any = BatchNorm if layer.channel_last else getattr(layer, "_original", BatchNorm)
-        if issubclass(plain, nn.SyncBatchNorm):
-            layer.__dict__["process_group"] = layer.process_group
-        del layer._link
-        if not issubclass(plain, BatchNorm):
-            del layer.channel_last, layer.fuse_relu
-        layer.__class__ = plain
+        revert_layer(layer)
     return module

@@ -1,18 +1,25 @@
-"""Leaving a GPU's group when the process ends. The host may be ahead of the GPU. A rank that has
-succeeded must wait for its queued exchanges, which the others need, and one that has failed must
-not. So the group is left only once the exit status is known."""
+"""Leaving the groups when the process ends, and telling the other ranks why."""
 
 from __future__ import annotations
 
+import atexit
 import ctypes
+import functools
+import multiprocessing.util
 import os
-from typing import NoReturn
+import sys
+from typing import Any, Callable, NoReturn
 
+from . import _watchdog
 from ._group import Group
 from ._library import NATIVE, library
 
+_causes: list[BaseException] = []
 
-def leave_at_exit(group: Group) -> None:
+
+def _leave_once_the_status_is_known(group: Group) -> None:
+    """The host may be ahead of the GPU. A rank that has succeeded must wait for its queued
+    exchanges, which the others need, and one that has failed must not."""
     group.take_from_other_threads()
     if group.failure_was_raised:
         library.syncbn_leave_at_exit(group.handle, 1)
@@ -27,3 +34,41 @@ def leave_at_exit(group: Group) -> None:
         plain_exit(status)
 
     os._exit = leave_and_exit
+
+
+def _leave(take_groups: Callable[[], list[Group]]) -> None:
+    causes = [getattr(sys, "last_value", None), *_causes, sys.exc_info()[1]]
+    cause = next((each for each in causes if each and not isinstance(each, SystemExit)), None)
+    for group in take_groups():
+        if cause:
+            group.abort(f"{type(cause).__name__}: {cause}")
+        if group in _watchdog.groups:
+            _leave_once_the_status_is_known(group)
+        else:
+            group.leave()
+
+
+def _note_causes_of_exits() -> None:
+    """torch.multiprocessing.spawn catches a rank's exception, and calls sys.exit."""
+    plain_exit = sys.exit
+
+    @functools.wraps(plain_exit)
+    def note_and_exit(status: Any = None) -> NoReturn:
+        cause = sys.exc_info()[1]
+        _causes[:] = [cause] if status and cause else []
+        plain_exit(status)
+
+    sys.exit = note_and_exit
+
+
+@functools.lru_cache(maxsize=None)
+def _register(take_groups: Callable[[], list[Group]], _pid: int) -> None:
+    atexit.register(_leave, take_groups)
+    if multiprocessing.parent_process():
+        # A process that multiprocessing has forked runs no atexit handlers.
+        multiprocessing.util.Finalize(None, _leave, [take_groups], exitpriority=0)
+        _note_causes_of_exits()
+
+
+def leave_at_exit(take_groups: Callable[[], list[Group]]) -> None:
+    _register(take_groups, os.getpid())

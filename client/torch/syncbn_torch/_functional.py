@@ -1,26 +1,30 @@
 """Synchronized batch norm in training, with its place in the autograd graph.
 
+Plain dense tensors that nothing is watching go straight to the library, which halves the cost of a
+small layer. All else goes through the dispatcher, as the operators of _operators.py.
+
 A rank's loss depends on the other ranks' inputs. So if any rank needs a gradient, all must take
 part in the backward pass, and an output that would need none is made to depend on ANCHOR.
 """
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, Tuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import handle_torch_function, has_torch_function
 
-from . import _kernels, _operators, _second_order
-from ._arguments import Running
-from ._session import ANCHOR, Link
+from . import _kernels, _operators, _watchers
+from ._arguments import Running, Settings, Unfit
+from ._link import ANCHOR, Link
+from ._watchers import is_watched
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+Forward = Callable[..., Tuple[Tensor, Any]]
 
 
 class _BatchNorm(torch.autograd.Function):
-    """Goes round the dispatcher, which would double the cost of a small layer."""
-
     @staticmethod
     def forward(
         ctx: Any,
@@ -28,71 +32,113 @@ class _BatchNorm(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        _anchor: Tensor | None,
-        call: tuple[Link, Running, tuple[bool, float, float], bool],
+        call: tuple[Forward, Link, Running, Settings, bool],
+        _anchor: Tensor | None = None,
     ) -> Tensor:
-        link, running, settings, wants = call
-        y, saved = _kernels.forward(link, x, weight, bias, residual, running, settings, wants)
+        forward, link, running, settings, wants = call
+        y, saved = forward(link, x, weight, bias, residual, running, settings, wants)
         ctx.save_for_backward(x, y if settings[0] else None, weight)
-        typed = weight if weight is not None else bias if bias is not None else saved
-        ctx.kept = link, saved, settings[1], typed.dtype
+        typed = weight if weight is not None else bias if bias is not None else x
+        ctx.kept = link, saved, settings[1], typed.dtype, forward is _kernels.forward
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Any:  # type: ignore[override]
-        link, saved, eps, dtype = ctx.kept
+        link, saved, eps, dtype, is_direct = ctx.kept
         x, gate, weight = ctx.saved_tensors
         wanted = ctx.needs_input_grad
-        if not torch.is_grad_enabled():
-            grads = _kernels.backward(link, grad_y, x, gate, weight, saved, dtype, wanted)
-            return (*grads, None, None)
-        second = _second_order.backward(link, grad_y, x, gate, weight, saved, eps)
-        return (*(grad if want else None for grad, want in zip(second, wanted)), None, None)
+        if is_direct and not (torch.is_grad_enabled() or is_dynamo_compiling() or is_watched()):
+            try:
+                grads = _kernels.backward(link, grad_y, x, gate, weight, saved, dtype, wanted)
+                return (*grads, None, None)
+            except Unfit:
+                pass
+        tensors = grad_y, x, gate, weight, _kernels.as_tensor(saved) if is_direct else saved
+        return (
+            *_operators.differentiate((link.key, None), tensors, dtype, eps, wanted),
+            None,
+            None,
+        )
 
 
-# Function.apply only adds what torch.func needs, which cannot see into the library anyway.
+# The engine calls this, which would first choose between backward and vjp each time.
+_BatchNorm._backward_cls.apply = _BatchNorm.backward  # type: ignore[attr-defined]
+# Function.apply only adds what torch.func needs, which is refused.
 _apply: Callable[..., Tensor] = super(torch.autograd.Function, _BatchNorm).apply  # type: ignore[misc]
 
 
-def batch_norm(
+def normalize(
     link: Link,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
     running: Running,
-    momentum: float,
-    eps: float,
-    relu: bool,
+    settings: Settings,
 ) -> Tensor:
-    records = torch.is_grad_enabled()
-    needs_gradient = (
+    """The link has just been asked whether it is connected."""
+    if is_dynamo_compiling():
+        return _trace(link, x, weight, bias, residual, running, settings)
+    if not is_watched() and (link.session or (not x.is_meta and link.connect())):
+        try:
+            return _run(_kernels.forward, link, x, weight, bias, residual, running, settings)
+        except Unfit:
+            pass
+    return _through_the_dispatcher(link, x, weight, bias, residual, running, settings)
+
+
+def _run(
+    forward: Forward,
+    link: Link,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    running: Running,
+    settings: Settings,
+) -> Tensor:
+    if not torch.is_grad_enabled():
+        return forward(link, x, weight, bias, residual, running, settings, False)[0]
+    if (
         x.requires_grad
         or (weight is not None and weight.requires_grad)
         or (bias is not None and bias.requires_grad)
         or (residual is not None and residual.requires_grad)
-    )
-    if torch.compiler.is_compiling() or type(x) not in _PLAIN or x.is_meta:
-        # A graph is fixed before any rank can be asked, so it always takes part.
-        anchor = ANCHOR if records and not needs_gradient else None
-        y, _, *updated = torch.ops.syncbn.batch_norm(
-            x, weight, bias, residual, anchor, *running, momentum, eps, relu, records, link.key
-        )
-        for old, new in zip(running, updated):
-            if old is not None:
-                old.copy_(new)
-        return y  # type: ignore[no-any-return]
-
-    link.connect()
-    settings = relu, eps, momentum
-    if not records:
-        return _kernels.forward(link, x, weight, bias, residual, running, settings, False)[0]
-    if needs_gradient:
-        return _apply(x, weight, bias, residual, None, (link, running, settings, True))
+    ):
+        return _apply(x, weight, bias, residual, (forward, link, running, settings, True))
     cannot_ask = x.is_cuda and torch.cuda.is_current_stream_capturing()
-    anchored = _apply(x, weight, bias, residual, ANCHOR, (link, running, settings, cannot_ask))
-    return anchored if cannot_ask or _kernels.backward_is_wanted(link) else anchored.detach()
+    y = _apply(x, weight, bias, residual, (forward, link, running, settings, cannot_ask), ANCHOR)
+    return y if cannot_ask or _kernels.backward_is_wanted(link) else y.detach()
+
+
+def _trace(link: Link, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor:
+    """A graph cannot ask the other ranks, so it always takes part in the backward pass."""
+    call: Any = x, *_operators.to_one_dtype(weight, bias), *rest, torch.is_grad_enabled()
+    return _operators.forward(link, *call)[0]
+
+
+def _through_the_dispatcher(link: Link, x: Tensor, *arguments: Any) -> Tensor:
+    weight, bias, residual, running, settings = arguments
+    tensors = [tensor for tensor in (x, weight, bias, residual, *running) if tensor is not None]
+    # A subclass such as MONAI's gives the result its class and its metadata there, and calls back.
+    if has_torch_function(tensors):
+        return handle_torch_function(_through_the_dispatcher, tensors, link, x, *arguments)  # type: ignore[no-any-return]
+    if _watchers.has_no_values(x):
+        return _trace(link, x, *arguments)
+    _watchers.refuse_tracing(link.path)
+    link.connect()
+    obstacle = _watchers.find_obstacle(tensors, running)
+    if obstacle:
+        raise _kernels.refusal(link, ValueError(obstacle))
+    x, weight, bias, residual = map(_operators.as_plain, (x, weight, bias, residual))
+    call = (
+        x,
+        *_operators.to_one_dtype(weight, bias),
+        residual,
+        (*map(_operators.as_plain, running),),
+    )
+    return _run(_operators.forward, link, *call, settings)
 
 
 if not _operators.KEEPS_ORDER:
-    batch_norm = torch.compiler.disable(batch_norm)
+    normalize = torch.compiler.disable(normalize)

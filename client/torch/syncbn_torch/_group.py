@@ -27,7 +27,8 @@ class Group:
         self.socket = socket
         self.handle = ctypes.c_void_p()
         self.lock = threading.RLock()
-        self.failure_was_raised = False
+        self.spans_nodes = "@" in group_id
+        self.failure_was_raised = self.was_captured = False
         self._while_waiting = while_joining
         self._interruption: BaseException | None = None
         looks = self._look_for_interruptions()
@@ -56,13 +57,23 @@ class Group:
         interruption, self._interruption = self._interruption, None
         return interruption or last_error(status)
 
+    def _failure(self, status: int) -> BaseException:
+        failure = self._explain(status)
+        self.failure_was_raised = self.peek() is not None
+        return failure
+
     def call(self, function: Any, *arguments: Any) -> None:
         with self.lock:
             status = function(self.handle, *arguments)
             if status:
-                failure = self._explain(status)
-                self.failure_was_raised = self.peek() is not None
-                raise failure
+                raise self._failure(status)
+
+    def call_layer(self, function: Any, layer: bytes, batch: bytes, arguments: bytes) -> None:
+        """Named arguments are passed on faster."""
+        with self.lock:
+            status = function(self.handle, layer, batch, arguments)
+            if status:
+                raise self._failure(status)
 
     def reject(self, reason: BaseException) -> None:
         """Tells ranks that make this call properly not to wait for this one."""

@@ -18,16 +18,20 @@ from torch import nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from . import _kernels
-from ._layers import SyncBatchNorm
+from ._link import link_of
 from ._session import session_for
+
+
+def _copy_to_host(buffer: Any, dtype: torch.dtype) -> Any:
+    return None if buffer is None else buffer.detach().to("cpu", dtype, copy=True).contiguous()
 
 
 class _Sitter(threading.Thread):
     """Sits out in one group. It works on copies, since the buffers may be broadcast meanwhile."""
 
-    def __init__(self, layers: dict[str, SyncBatchNorm]) -> None:
+    def __init__(self, layers: dict[str, Any]) -> None:
         super().__init__(name="syncbn-sitter", daemon=True)
-        self.scope = next(iter(layers.values()))._link.scope
+        self.scope = next(iter(layers.values()))._syncbn.scope
         self.failure: BaseException | None = None
         self.buffers: dict[str, Any] = {
             path: (layer.running_mean, layer.running_var, layer.num_batches_tracked)
@@ -35,7 +39,7 @@ class _Sitter(threading.Thread):
             if layer.running_mean is not None and not nn.parameter.is_lazy(layer.running_mean)
         }
         self.copies: dict[str, Any] = {
-            path: tuple(None if buffer is None else buffer.to("cpu", copy=True) for buffer in own)
+            path: tuple(map(_copy_to_host, own, (torch.float64, torch.float64, torch.int64)))
             for path, own in self.buffers.items()
         }
 
@@ -57,10 +61,11 @@ class _Sitter(threading.Thread):
 
 
 def _start_sitters(models: list[nn.Module]) -> list[_Sitter]:
-    by_scope: dict[str, dict[str, SyncBatchNorm]] = {}
+    by_scope: dict[str, dict[str, Any]] = {}
     for path, layer in nn.ModuleList(models).named_modules():
-        if isinstance(layer, SyncBatchNorm) and layer._link.scope.has_others():
-            by_scope.setdefault(layer._link.scope.name, {})[path] = layer
+        link = link_of(layer)
+        if link and link.scope.has_others():
+            by_scope.setdefault(link.scope.name, {})[path] = layer
     sitters = [_Sitter(layers) for layers in by_scope.values()]
     for sitter in sitters:
         sitter.start()

@@ -1,28 +1,33 @@
-"""The library's calls, on tensors."""
+"""The library's calls, on tensors. They raise Unfit before the group hears of the call."""
 
 from __future__ import annotations
 
 import ctypes
+import weakref
 from typing import Any
 
 import torch
-from torch import Tensor, empty_like
+from torch import Tensor, UntypedStorage, empty_like
+from torch.autograd import profiler
 
 from . import _library, _watchdog
 from ._arguments import (
     Batch,
+    Layer,
     Running,
+    Settings,
+    Unfit,
     address_of,
     batch_of,
     check_pair,
     describe,
-    identity_of,
-    make_layer,
+    identify,
+    pack_layer,
     place_strides,
 )
 from ._group import Group
-from ._library import BACKWARD_ARGS, DTYPES, FORWARD_ARGS, LAYER, BadInput, library
-from ._session import Link, fit_name
+from ._library import BACKWARD_ARGS, DTYPES, FORWARD_ARGS, LAYER, BadInput, SyncBNError, library
+from ._link import Link, Name, fit_name
 
 
 def _call_on_gpu(group: Group, function: Any, layer: bytes, batch: Batch, arguments: bytes) -> None:
@@ -30,11 +35,35 @@ def _call_on_gpu(group: Group, function: Any, layer: bytes, batch: Batch, argume
         _watchdog.watch(group)
     before = torch._C._cuda_exchangeDevice(batch.gpu)
     try:
-        group.call(function, layer, batch.packed, arguments)
+        group.call_layer(function, layer, batch.packed, arguments)
+        if batch.may_capture and torch.cuda.is_current_stream_capturing():
+            group.was_captured = True
     finally:
         # Selecting a device would make a context there, and a new thread reports device 0.
         if before != batch.gpu:
             torch._C._cuda_maybeExchangeDevice(before)
+
+
+def _call(link: Link, function: Any, layer: bytes, batch: Batch, arguments: bytes) -> None:
+    if batch.gpu < 0:
+        link.group.call_layer(function, layer, batch.packed, arguments)
+    else:
+        _call_on_gpu(link.group, function, layer, batch, arguments)
+
+
+def _call_in_a_range(link: Link, function: Any, *arguments: Any) -> None:
+    direction = "forward" if function is library.syncbn_forward else "backward"
+    with profiler.record_function(f"syncbn {direction}: {link.name.text}"):
+        _call(link, function, *arguments)
+
+
+def refusal(link: Link, error: Exception) -> Exception:
+    """Makes the other ranks fail at once too, and returns what to raise here."""
+    group = link.connect()
+    if isinstance(error, ValueError):
+        error = BadInput(f'layer "{link.name.text}": {error}')
+    group.reject(error)
+    return error
 
 
 def forward(
@@ -44,56 +73,46 @@ def forward(
     bias: Tensor | None,
     residual: Tensor | None,
     running: Running,
-    settings: tuple[bool, float, float],
+    settings: Settings,
     wants_backward: bool,
-) -> tuple[Tensor, Tensor]:
-    """Returns y, and the means and invstds. Updates `running` in place. `settings` are relu, eps
-    and momentum. The link is connected."""
-    mean, variance, batches = running
+) -> tuple[Tensor, UntypedStorage]:
+    """Returns y, and the means and invstds as doubles. A tensor for those would take twice as long
+    to make. Updates `running` in place. The link is connected."""
     try:
-        batch = batch_of(x)
-        key = (
-            batch.channels,
-            batch.gpu,
-            settings,
-            identity_of(weight),
-            identity_of(bias),
-            identity_of(mean),
-            identity_of(variance),
-            identity_of(batches),
-        )
+        source, batch = address_of(x), batch_of(x)
+        key = batch.channels, batch.gpu, settings, identify((weight, bias, *running))
         layer = link.layer
         if layer is None or layer.key != key:
-            layer = make_layer(key, link.name_address, x, (weight, bias), running, settings)
-            link.layer = layer
+            packed = pack_layer(link.name.address, x, (weight, bias), running, settings)
+            layer = link.layer = Layer(key, packed)
         z = z_strides = 0
         if residual is not None:
+            z = address_of(residual)
             if describe(residual) != describe(x):
                 message = f"z is {describe(residual)}, but the input is {describe(x)}"
                 raise BadInput(message)
             placed = place_strides(residual)
-            z, z_strides = residual.data_ptr(), placed.address
-        y, saved = empty_like(x), x.new_empty(2, batch.channels, dtype=torch.float64)
+            z_strides = placed.address
+        y, size = empty_like(x), 2 * 8 * batch.channels
+        saved = UntypedStorage(size) if batch.gpu < 0 else UntypedStorage(size, device=x.device)
+    except Unfit:
+        raise
     except RuntimeError as error:
         raise refusal(link, error) from None
     arguments = FORWARD_ARGS.pack(
-        x.data_ptr(), batch.of_input.address, z, z_strides, y.data_ptr(), batch.of_outputs.address,
+        source, batch.of_input.address, z, z_strides, y.data_ptr(), batch.of_outputs.address,
         saved.data_ptr(), wants_backward,
     )  # fmt: skip
-    if batch.gpu < 0:
-        link.group.call(library.syncbn_forward, layer.packed, batch.packed, arguments)
-    else:
-        _call_on_gpu(link.group, library.syncbn_forward, layer.packed, batch, arguments)
+    call = _call_in_a_range if profiler._is_profiler_enabled else _call
+    try:
+        call(link, library.syncbn_forward, layer.packed, batch, arguments)
+    except SyncBNError as error:
+        # On the host every rank learns of it in this very call, so all can go on to the next batch.
+        if error.code == "TOO_FEW" and link.group not in _watchdog.groups:
+            link.session.expire()
+        raise
+    link.pending.append(weakref.ref(saved))
     return y, saved
-
-
-def refusal(link: Link, error: Exception) -> Exception:
-    """Makes the other ranks fail at once too, and returns what to raise here."""
-    group = link.connect()
-    if isinstance(error, ValueError):
-        error = BadInput(f'layer "{link.name.decode(errors="replace")}": {error}')
-    group.reject(error)
-    return error
 
 
 def backward(
@@ -102,48 +121,79 @@ def backward(
     x: Tensor,
     gate: Tensor | None,
     weight: Tensor | None,
-    saved: Tensor,
+    saved: UntypedStorage,
     parameter_dtype: torch.dtype,
     wanted: tuple[bool, ...],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     """Returns those that are wanted of the gradients of x, weight, bias and the residual. `gate` is
-    y, if there was a ReLU. The link is connected."""
+    y, if there was a ReLU. The link is connected. Hooks may have changed the tensors that forward
+    saved, except `saved` itself."""
+    source, gradient, mask, scale = address_of(x), address_of(grad_y), 0, address_of(weight)
     batch = batch_of(x)
-    _, channels, gpu, of_input, of_outputs = batch
-    grad_x = empty_like(x) if wanted[0] else None
-    grad_weight = empty_like(weight) if wanted[1] and weight is not None else None
-    grad_bias = None
-    if wanted[2]:
-        grad_bias = (
-            x.new_empty(channels, dtype=parameter_dtype) if weight is None else empty_like(weight)
+    _, channels, gpu, of_input, of_outputs, _ = batch
+    if gate is not None:
+        mask = address_of(gate)
+    if (
+        x.shape != grad_y.shape
+        or x.dtype is not grad_y.dtype
+        or gpu != grad_y.get_device()
+        or (gate is not None and describe(gate) != describe(x))
+        or (
+            weight is not None
+            and not (
+                weight.dtype is parameter_dtype
+                and weight.numel() == channels
+                and weight.get_device() == gpu
+                and weight.is_contiguous()
+            )
         )
-    grad_z = empty_like(x) if wanted[3] else None
-    # The kernels are fastest on one layout, and may work in place.
-    if grad_y.stride() != of_outputs.values:
-        grad_y = (empty_like(x) if grad_x is None else grad_x).copy_(grad_y)
-    if gate is not None and gate.stride() != of_outputs.values:
-        gate = empty_like(x).copy_(gate)
+    ):
+        message = "a tensor that was saved for backward has come back with another size"
+        raise Unfit(message)
+    try:
+        grad_x = empty_like(x) if wanted[0] else None
+        grad_weight = empty_like(weight) if wanted[1] and weight is not None else None
+        grad_bias = None
+        if wanted[2]:
+            grad_bias = (
+                x.new_empty(channels, dtype=parameter_dtype)
+                if weight is None
+                else empty_like(weight)
+            )
+        grad_z = empty_like(x) if wanted[3] else None
+        # The kernels are fastest on one layout, and may work in place.
+        if grad_y.stride() != of_outputs.values:
+            grad_y = (empty_like(x) if grad_x is None else grad_x).copy_(grad_y)
+            gradient = grad_y.data_ptr()
+        if gate is not None and gate.stride() != of_outputs.values:
+            gate = empty_like(x).copy_(gate)
+            mask = gate.data_ptr()
+    except RuntimeError as error:
+        raise refusal(link, error) from None
 
-    strides = of_outputs.address
+    strides, statistics = of_outputs.address, saved.data_ptr()
     arguments = BACKWARD_ARGS.pack(
-        x.data_ptr(), of_input.address,
-        0 if gate is None else gate.data_ptr(), strides,
-        grad_y.data_ptr(), strides,
-        saved.data_ptr(),
+        source, of_input.address, mask, strides, gradient, strides, statistics,
         0 if grad_x is None else grad_x.data_ptr(), strides,
         0 if grad_z is None else grad_z.data_ptr(), strides,
         0 if grad_weight is None else grad_weight.data_ptr(),
         0 if grad_bias is None else grad_bias.data_ptr(),
     )  # fmt: skip
+    name = link.name_for_backward(saved)
     layer = LAYER.pack(
-        link.name_address, channels, True, gate is not None, 0, 0,
-        DTYPES[parameter_dtype], 0 if weight is None else weight.data_ptr(), 0, 0, 0, 0, 0,
+        name.address, channels, True, gate is not None, 0, 0,
+        DTYPES[parameter_dtype], scale, 0, 0, 0, 0, 0,
     )  # fmt: skip
-    if gpu < 0:
-        link.group.call(library.syncbn_backward, layer, batch.packed, arguments)
-    else:
-        _call_on_gpu(link.group, library.syncbn_backward, layer, batch, arguments)
+    call = _call_in_a_range if profiler._is_profiler_enabled else _call
+    call(link, library.syncbn_backward, layer, batch, arguments)
     return grad_x, grad_weight, grad_bias, grad_z
+
+
+def as_tensor(saved: UntypedStorage) -> Tensor:
+    with torch._C._DisableTorchDispatch():
+        empty = torch.empty(0, dtype=torch.float64, device=saved.device)
+        channels = saved.nbytes() // 16
+        return empty.set_(saved, 0, (2, channels), (channels, 1))
 
 
 def backward_is_wanted(link: Link) -> bool:
@@ -152,15 +202,20 @@ def backward_is_wanted(link: Link) -> bool:
     return wanted.value
 
 
-def add_up(link: Link, purpose: str, values: Tensor) -> Tensor:
+def add_up(link: Link, name: Name, values: Tensor) -> Tensor:
     """The sum of a float64 vector over the ranks, by way of the host."""
     group = link.connect()
-    name = fit_name(f"{link.name.decode(errors='replace')} ({purpose})")
     total = values.detach().to("cpu", copy=True).contiguous()
-    for part in total.split(_library.MAX_CHANNELS):
-        sums = _library.SUMS.pack(part.numel(), 0, part.data_ptr(), 0)
-        totals = ctypes.create_string_buffer(_library.TOTALS.pack(0, part.data_ptr(), 0))
-        group.call(library.syncbn_sum, name, sums, totals)
+    try:
+        addresses = [
+            (part.numel(), address_of(part)) for part in total.split(_library.MAX_CHANNELS)
+        ]
+    except Unfit as error:
+        raise refusal(link, error) from None
+    for length, address in addresses:
+        sums = _library.SUMS.pack(length, 0, address, 0)
+        totals = ctypes.create_string_buffer(_library.TOTALS.pack(0, address, 0))
+        group.call(library.syncbn_sum, name.encoded, sums, totals)
     return total.to(values.device)
 
 

@@ -1,41 +1,58 @@
-"""The modules."""
+"""The modules. Their classes are mixed into users' own, so every name here is PyTorch's or begins
+with `_syncbn`."""
 
 from __future__ import annotations
 
-from typing import Any, Optional, TypeVar
+from abc import ABCMeta
+from typing import TYPE_CHECKING, Any, Optional, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from . import _functional, _kernels, _replicas, _watchdog
-from ._arguments import Running
-from ._library import CUMULATIVE, SyncBNError
+from . import _training, _watchdog
+from ._link import LINK, Link
 from ._scope import Scope
-from ._session import Link
 
 M = TypeVar("M", bound=nn.Module)
 
 
-class BatchNorm(_BatchNorm):
-    """Plain batch norm for any number of dimensions, with apex's options. It is what a
-    SyncBatchNorm that was built directly reverts to."""
+def finish(y: Tensor, z: Optional[Tensor], channel_last: bool, relu: bool) -> Tensor:
+    if channel_last:
+        y = y.movedim(1, -1)
+    if z is not None:
+        y = y + z
+    return torch.relu(y) if relu else y
 
-    def __init__(
-        self, *args: Any, channel_last: bool = False, fuse_relu: bool = False, **kwargs: Any
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self.channel_last, self.fuse_relu = channel_last, fuse_relu
 
-    def _check_input_dim(self, input: Tensor) -> None:
-        if input.dim() < 2:
-            message = f"expected at least 2D input (got {input.dim()}D input)"
-            raise ValueError(message)
+def trace_as_leaf(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """torch.fx would otherwise record the unsynchronized course that the layer takes now."""
+    tracer = args[0].tracer
+    return tracer.create_proxy("call_module", tracer.path_of_module(layer), args, kwargs)  # type: ignore[no-any-return]
 
-    def _normalize_alone(self, input: Tensor, z: Optional[Tensor]) -> Tensor:
-        self._check_input_dim(input)
-        x = input.movedim(-1, 1) if self.channel_last else input
+
+def _average_in_a_graph(layer: Any, x: Tensor, batches: Tensor) -> Tensor:
+    """PyTorch's way reads the counter on the host, which would break the graph."""
+    running = layer.running_mean, layer.running_var
+    mean, variance = running[0].clone(), running[1].clone()
+    y = functional.batch_norm(x, mean, variance, layer.weight, layer.bias, True, 1.0, layer.eps)
+    for old, new in zip(running, (mean, variance)):
+        old.add_((new - old) / batches)
+    return y
+
+
+class Unsynchronized(_BatchNorm):
+    """Plain batch norm, with apex's options."""
+
+    if TYPE_CHECKING:
+        _syncbn_channel_last: bool
+        _syncbn_relu: bool
+
+    def _syncbn_alone(self, input: Tensor, z: Optional[Tensor]) -> Tensor:
+        self._check_input_dim(input)  # type: ignore[no-untyped-call]
+        channel_last, relu = self._syncbn_channel_last, self._syncbn_relu
+        x = input.movedim(-1, 1) if channel_last else input
         momentum = self.momentum
         share = 0.0 if momentum is None else momentum
         tracks = not self.training or self.track_running_stats
@@ -44,7 +61,7 @@ class BatchNorm(_BatchNorm):
             batches.add_(1)
             if not torch.jit.is_scripting():  # noqa: SIM102
                 if momentum is None and torch.compiler.is_compiling():
-                    return self._finish(self._average_in_a_graph(x, batches), z)
+                    return finish(_average_in_a_graph(self, x, batches), z, channel_last, relu)
             if momentum is None:
                 share = 1.0 / float(batches)
         y = functional.batch_norm(
@@ -57,45 +74,132 @@ class BatchNorm(_BatchNorm):
             share,
             self.eps,
         )
-        return self._finish(y, z)
-
-    def _average_in_a_graph(self, x: Tensor, batches: Tensor) -> Tensor:
-        """PyTorch's way reads the counter on the host, which would break the graph."""
-        running: Any = self.running_mean, self.running_var
-        mean, variance = running[0].clone(), running[1].clone()
-        y = functional.batch_norm(x, mean, variance, self.weight, self.bias, True, 1.0, self.eps)
-        for old, new in zip(running, (mean, variance)):
-            old.add_((new - old) / batches)
-        return y
-
-    def _finish(self, y: Tensor, z: Optional[Tensor]) -> Tensor:
-        if self.channel_last:
-            y = y.movedim(1, -1)
-        if z is not None:
-            y = y + z
-        return torch.relu(y) if self.fuse_relu else y
+        return finish(y, z, channel_last, relu)
 
     def forward(self, input: Tensor, z: Optional[Tensor] = None) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
             if isinstance(input, torch.fx.Proxy):
                 return trace_as_leaf(self, (input,) if z is None else (input, z), {})
-        return self._normalize_alone(input, z)
+        return self._syncbn_alone(input, z)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Format 1 had the link and the options under names that a subclass could have too."""
+        if "_syncbn_relu" not in state:
+            state = dict(state)
+            if "_link" in state:
+                state[LINK] = state.pop("_link")
+            for old, new in (
+                ("channel_last", "_syncbn_channel_last"),
+                ("fuse_relu", "_syncbn_relu"),
+            ):
+                state[new] = False if hasattr(self, "_syncbn_own_forward") else state.pop(old)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
-def trace_as_leaf(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """torch.fx would otherwise record the unsynchronized course that the layer takes now."""
-    tracer = args[0].tracer
-    return tracer.create_proxy("call_module", tracer.path_of_module(layer), args, kwargs)  # type: ignore[no-any-return]
+def _option(name: str) -> Any:
+    return property(lambda self: getattr(self, name), lambda self, on: setattr(self, name, on))
 
 
-class SyncBatchNorm(BatchNorm):
+class BatchNorm(Unsynchronized):
+    """Plain batch norm for any number of dimensions, with apex's options. It is what a
+    SyncBatchNorm that was built directly reverts to."""
+
+    __jit_unused_properties__ = ["channel_last", "fuse_relu"]  # noqa: RUF012
+    channel_last, fuse_relu = _option("_syncbn_channel_last"), _option("_syncbn_relu")
+
+    def __init__(
+        self, *args: Any, channel_last: bool = False, fuse_relu: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._syncbn_channel_last, self._syncbn_relu = channel_last, fuse_relu
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2:
+            message = f"expected at least 2D input (got {input.dim()}D input)"
+            raise ValueError(message)
+
+
+def _can_be_fused(z: Any, x: Tensor) -> bool:
+    return (
+        isinstance(z, Tensor)
+        and not z.is_nested
+        and (z.shape, z.dtype, z.device, z.layout) == (x.shape, x.dtype, x.device, x.layout)
+    )
+
+
+def _synchronize_with_options(layer: Any, x: Tensor, z: Tensor | None) -> Tensor:
+    channel_last, relu = layer._syncbn_channel_last, layer._syncbn_relu
+    fuses = z is None or _can_be_fused(z, x)
+    if channel_last and x.dim() > 1:
+        x = x.movedim(-1, 1)
+    if not fuses:
+        return finish(_training.synchronize(layer, x, None, relu=False), z, channel_last, relu)
+    z = z.movedim(-1, 1) if channel_last and z is not None and z.dim() > 1 else z
+    return finish(_training.synchronize(layer, x, z, relu), None, channel_last, relu=False)
+
+
+class Synchronized(Unsynchronized):
+    """What conversion adds to a layer's class."""
+
+    __jit_unused_properties__ = ["process_group", "channel_last", "fuse_relu"]  # noqa: RUF012
+    if TYPE_CHECKING:  # TorchScript would try to compile the class.
+        _syncbn: Link
+
+    @property
+    def process_group(self) -> Any:
+        return self._syncbn.scope.process_group
+
+    @process_group.setter
+    def process_group(self, process_group: Any) -> None:
+        _training.link_to(self, Scope(process_group))
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: M, process_group: Any = None) -> M:
+        """See `syncbn_torch.convert_sync_batchnorm`."""
+        from ._convert import convert_sync_batchnorm
+
+        return convert_sync_batchnorm(module, process_group)
+
+    def forward(self, input: Tensor, z: Optional[Tensor] = None) -> Tensor:
+        if not torch.jit.is_scripting():
+            if type(input) is not Tensor and isinstance(input, torch.fx.Proxy):
+                return trace_as_leaf(self, (input,) if z is None else (input, z), {})
+            if _training.synchronizes(self):
+                if z is None and not self._syncbn_channel_last:
+                    return _training.synchronize(self, input, None, self._syncbn_relu)
+                return _synchronize_with_options(self, input, z)
+        elif self.training:
+            message = "TorchScript cannot synchronize; call eval() or revert_sync_batchnorm first"
+            raise RuntimeError(message)
+        return self._syncbn_alone(input, z)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._syncbn.place_token(self)
+        return self
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        _watchdog.check_before_saving()
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def __getstate__(self) -> Any:
+        _watchdog.check_before_saving()
+        return {**super().__getstate__(), LINK: self._syncbn}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._syncbn.place_token(self)
+
+
+class SyncBatchNorm(Synchronized, BatchNorm, nn.SyncBatchNorm, metaclass=ABCMeta):
     """Batch norm over the batches of all ranks together, as `torch.nn.SyncBatchNorm`.
 
     `process_group` may also be "node", for the ranks of each node. With `channel_last`, the last
     dimension is the channel. `forward(x, z)` adds z, and then `fuse_relu` applies a ReLU.
-    """
 
-    __jit_unused_properties__ = ["process_group"]  # noqa: RUF012
+    Converted layers count as its instances too. They do not derive from it, since a framework that
+    took them for PyTorch's would revert them without their own forward.
+    """
 
     def __init__(
         self,
@@ -113,13 +217,13 @@ class SyncBatchNorm(BatchNorm):
         fuse_relu: bool = False,
     ) -> None:
         super().__init__(
-            *(num_features, eps, momentum, affine, track_running_stats, device, dtype),
+            *(num_features, eps, momentum, affine, track_running_stats, process_group),
+            *(device, dtype),
             channel_last=channel_last,
             fuse_relu=fuse_relu,
         )
         if not bias:
             self.register_parameter("bias", None)
-        self._link = Link(Scope(process_group), "")
 
     def reset_parameters(self) -> None:
         # Older releases of PyTorch take an affine layer's bias for granted.
@@ -127,104 +231,3 @@ class SyncBatchNorm(BatchNorm):
         for parameter, value in ((self.weight, 1), (self.bias, 0)):
             if parameter is not None:
                 nn.init.constant_(parameter, value)
-
-    @property
-    def process_group(self) -> Any:
-        return self._link.scope.process_group
-
-    @process_group.setter
-    def process_group(self, process_group: Any) -> None:
-        self._link = Link(Scope(process_group), self._link.path)
-
-    @classmethod
-    def convert_sync_batchnorm(cls, module: M, process_group: Any = None) -> M:
-        """See `syncbn_torch.convert_sync_batchnorm`."""
-        from ._convert import convert_sync_batchnorm
-
-        return convert_sync_batchnorm(module, process_group)
-
-    def forward(self, input: Tensor, z: Optional[Tensor] = None) -> Tensor:
-        if not torch.jit.is_scripting():
-            if isinstance(input, torch.fx.Proxy):
-                return trace_as_leaf(self, (input,) if z is None else (input, z), {})
-            if self._synchronizes():
-                return self._normalize_together(input, z)
-        elif self.training:
-            message = "TorchScript cannot synchronize; call eval() or revert_sync_batchnorm first"
-            raise RuntimeError(message)
-        return self._normalize_alone(input, z)
-
-    def _synchronizes(self) -> bool:
-        return self.training and (
-            (not torch.compiler.is_compiling() and self._link.is_connected())
-            or "_is_replica" in self.__dict__
-            or self._link.scope.has_others()
-        )
-
-    def _normalize_together(self, x: Tensor, z: Tensor | None) -> Tensor:
-        try:
-            self._check_input_dim(x)
-        except ValueError as error:
-            if "_is_replica" in self.__dict__:
-                raise
-            raise _kernels.refusal(self._link, error) from None
-        running: Running = (None, None, None)
-        if self.track_running_stats:
-            # A module's own way to an attribute takes ten times as long.
-            buffers = self._buffers
-            running = (
-                buffers["running_mean"],
-                buffers["running_var"],
-                buffers["num_batches_tracked"],
-            )
-        momentum = CUMULATIVE if self.momentum is None else self.momentum
-        if self.channel_last:
-            x = x.movedim(-1, 1)
-        if "_is_replica" in self.__dict__ or (z is not None and not self._can_fuse(x, z)):
-            y = self._exchange(x, self.weight, self.bias, running, momentum, self.eps)
-            return self._finish(y, z)
-        if self.channel_last and z is not None:
-            z = z.movedim(-1, 1)
-        y = _functional.batch_norm(
-            self._link, x, self.weight, self.bias, z, running, momentum, self.eps, self.fuse_relu
-        )
-        return y.movedim(1, -1) if self.channel_last else y
-
-    def _can_fuse(self, x: Tensor, z: Tensor) -> bool:
-        shape = x.movedim(1, -1).shape if self.channel_last else x.shape
-        return z.shape == shape and z.dtype == x.dtype and z.device == x.device
-
-    def _exchange(
-        self,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        running: Running,
-        momentum: float,
-        eps: float,
-    ) -> Tensor:
-        link = self._link
-        if "_is_replica" not in self.__dict__:
-            return _functional.batch_norm(
-                link, x, weight, bias, None, running, momentum, eps, relu=False
-            )
-        if link.scope.has_others():
-            message = f'layer "{link.path}" cannot synchronize both replicas and processes'
-            raise SyncBNError(message, "STATE")
-        if "_place" not in self.__dict__:
-            message = (
-                f'layer "{link.path}" was replicated without being told of its peers; use '
-                "DataParallelWithCallback, or patch_replication_callback"
-            )
-            raise SyncBNError(message, "STATE")
-        return _replicas.batch_norm(
-            self.__dict__["_place"], link, x, weight, bias, running, momentum, eps
-        )
-
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        _watchdog.check_before_saving()
-        super()._save_to_state_dict(*args, **kwargs)
-
-    def __getstate__(self) -> Any:
-        _watchdog.check_before_saving()
-        return super().__getstate__()  # type: ignore[no-untyped-call]

@@ -25,6 +25,13 @@ CODES = (
     "PROTOCOL CUDA NETWORK"
 ).split()
 
+_SAME_LAYERS = (
+    "Every rank must run the same layers, forward and backward, in the same order. Usually one has "
+    "skipped a branch because of its data or a random number, as with LayerDrop or a head with no "
+    "positives: run that branch on an empty batch and add its sum to the loss, or draw the number "
+    "alike on all ranks. A rank that validates alone must call eval() first"
+)
+
 
 class SyncBNError(RuntimeError):
     """A failure to synchronize. `code` is its kind, such as "TIMEOUT" or "PEER"."""
@@ -67,6 +74,7 @@ def batch_struct(dims: int) -> struct.Struct:
 
 def _load() -> Any:
     loaded = ctypes.CDLL(str(NATIVE / "lib" / "libsyncbn-client.so.0"))
+    # Forward and backward take a pointer and bytes. Those need no signature, and go faster without.
     signatures: dict[str, tuple[Any, ...]] = {
         "last_error": (c_char_p,),
         "new_id_at": (c_int, c_char_p, c_char_p),
@@ -79,8 +87,6 @@ def _load() -> Any:
         "leave": (None, c_void_p),
         "leave_at_exit": (c_int, c_void_p, c_int),
         "sum": (c_int, c_void_p, c_char_p, c_char_p, c_void_p),
-        "forward": (c_int, c_void_p, c_char_p, c_char_p, c_char_p),
-        "backward": (c_int, c_void_p, c_char_p, c_char_p, c_char_p),
         "backward_is_wanted": (c_int, c_void_p, POINTER(c_bool)),
         "sit_out": (c_int, c_void_p, c_char_p, c_size_t, c_int),
     }
@@ -103,7 +109,8 @@ RUN_ON_THREADS = (
 def last_error(status: int) -> SyncBNError:
     code = CODES[status]
     kind = BadInput if code in ("ARGUMENT", "TOO_FEW") else SyncBNError
-    return kind(library.syncbn_last_error().decode(errors="replace"), code)
+    text = library.syncbn_last_error().decode(errors="replace")
+    return kind(f"{text}. {_SAME_LAYERS}" if code == "MISMATCH" else text, code)
 
 
 def check(status: int) -> None:

@@ -1,4 +1,4 @@
-"""The layer as registered operators, for torch.compile and for tensor subclasses.
+"""The layer as registered operators, for torch.compile and for tensors that need the dispatcher.
 
 They are functional: the new running statistics are results. Each has an ordered effect, so no
 compiler may drop, merge or reorder them, which it could do differently on different ranks.
@@ -6,27 +6,27 @@ compiler may drop, merge or reorder them, which it could do differently on diffe
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops import effects
 
-from . import _kernels, _second_order
-from ._session import Link
-
-# Older compilers know no effects in a backward pass, or mix up their arguments.
-KEEPS_ORDER = torch.__version__ >= "2.6"
+from . import _kernels, _second_order, _watchers
+from ._arguments import PLAIN, Running, Settings, Unfit, is_a_counter
+from ._library import SyncBNError
+from ._link import ANCHOR, Link, find_link
 
 _library = torch.library.Library("syncbn", "DEF")
 _library.define(
     "batch_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? anchor, "
-    "Tensor? running_mean, Tensor? running_var, Tensor? batches, float momentum, float eps, "
-    "bool relu, bool wants_backward, str layer) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    "Tensor? running_mean, Tensor? running_var, Tensor? batches, float? momentum, float eps, "
+    "bool relu, bool wants_backward, int key, Tensor? token) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 _library.define(
     "batch_norm_backward(Tensor grad_y, Tensor x, Tensor? gate, Tensor? weight, Tensor saved, "
-    "ScalarType parameter_dtype, bool[4] wanted, str layer) -> (Tensor, Tensor, Tensor, Tensor)"
+    "ScalarType parameter_dtype, bool[4] wanted, int key, Tensor? token) "
+    "-> (Tensor, Tensor, Tensor, Tensor)"
 )
 
 
@@ -34,52 +34,174 @@ def _or_empty(x: Tensor, tensors: Any) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(0) if tensor is None else tensor for tensor in tensors)
 
 
-def _copies(tensors: Any) -> Any:
-    return tuple(None if tensor is None else tensor.clone() for tensor in tensors)
+def _each(change: Callable[[Tensor], Tensor], tensors: Any) -> Any:
+    return tuple(None if tensor is None else change(tensor) for tensor in tensors)
+
+
+def _call_or_refuse(function: Callable[..., Any], link: Link, *arguments: Any) -> Any:
+    link.connect()
+    try:
+        return function(link, *arguments)
+    except Unfit as error:
+        raise _kernels.refusal(link, error) from None
 
 
 def _forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    weight, bias, residual, _, *running, momentum, eps, relu, wants_backward, key = arguments
-    updated = _copies(running)
-    link, settings = Link.by_key(key), (relu, eps, momentum)
-    link.connect()
-    results = _kernels.forward(link, x, weight, bias, residual, updated, settings, wants_backward)
-    return results + _or_empty(x, updated)
+    weight, bias, residual, _, *running, momentum, eps, relu, wants_backward, key, token = arguments
+    weight, bias = _each(Tensor.contiguous, (weight, bias))
+    updated, settings = _each(Tensor.clone, running), (relu, eps, momentum)
+    call = x, weight, bias, residual, updated, settings, wants_backward
+    y, saved = _call_or_refuse(_kernels.forward, find_link(key, token), *call)
+    return (y, _kernels.as_tensor(saved), *_or_empty(x, updated))
 
 
 def _fake_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     saved = x.new_empty((2, x.shape[1]), dtype=torch.float64)
-    return (torch.empty_like(x), saved, *_or_empty(x, _copies(arguments[4:7])))
+    return (torch.empty_like(x), saved, *_or_empty(x, _each(Tensor.clone, arguments[4:7])))
 
 
-def _backward(grad_y: Tensor, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    *rest, key = arguments
-    return _or_empty(x, _kernels.backward(Link.by_key(key), grad_y, x, *rest))
+def _backward(grad_y: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    x, gate, weight, saved, dtype, wanted, key, token = arguments
+    link = find_link(key, token)
+    # Hooks may have changed what was saved.
+    x, gate = _each(lambda tensor: tensor.to(grad_y), (x, gate))
+    if weight is not None:
+        weight = weight.to(grad_y.device, dtype).contiguous().view(-1)
+    saved = saved.to(grad_y.device, torch.float64).contiguous()
+    if saved.numel() != 2 * grad_y.shape[1]:
+        raise _kernels.refusal(link, ValueError("its statistics have come back with another size"))
+    storage = (saved.clone() if saved.storage_offset() else saved).untyped_storage()
+    tensors = grad_y, x, gate, weight, storage
+    return _or_empty(x, _call_or_refuse(_kernels.backward, link, *tensors, dtype, wanted))
 
 
 def _fake_backward(_grad_y: Tensor, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    dtype, wanted, _ = arguments[-3:]
+    dtype, wanted = arguments[3:5]
     per_channel = [x.new_empty(x.shape[1], dtype=dtype) for _ in range(2)]
     results = (torch.empty_like(x), *per_channel, torch.empty_like(x))
     return _or_empty(x, [result if want else None for result, want in zip(results, wanted)])
 
 
+def as_plain(tensor: Tensor | None) -> Any:
+    """A subclass that does not handle operators is a plain tensor with something on top."""
+    if tensor is None or type(tensor) in PLAIN or _watchers.handles_operators(tensor):
+        return tensor
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.as_subclass(Tensor)
+
+
+def _dispatch(link: Link, operator: Any, *arguments: Any) -> Any:
+    """What a tensor subclass raises for an operator that it does not know is a refusal too."""
+    if torch.compiler.is_compiling() or _watchers.has_no_values(arguments[0]):
+        return operator(*arguments)
+    try:
+        return operator(*arguments)
+    except SyncBNError:
+        raise
+    except Exception as error:
+        kinds = {type(each).__name__ for each in arguments if isinstance(each, Tensor)} - {
+            "Tensor",
+            "Parameter",
+        }
+        if not kinds:
+            raise
+        message = (
+            f"it cannot be synchronized on a {' and a '.join(sorted(kinds))}; pass plain tensors"
+        )
+        raise _kernels.refusal(link, ValueError(message)) from error
+
+
+def to_one_dtype(first: Tensor | None, second: Tensor | None) -> tuple[Any, Any]:
+    if first is None or second is None or first.dtype == second.dtype:
+        return first, second
+    dtype = torch.promote_types(first.dtype, second.dtype)
+    return first.to(dtype), second.to(dtype)
+
+
+def forward(
+    link: Link,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    running: Running,
+    settings: Settings,
+    wants_backward: bool,
+) -> tuple[Tensor, Tensor]:
+    """As `_kernels.forward`, but the statistics are a tensor."""
+    mean, variance, batches = _each(lambda t: t.detach() if t.requires_grad else t, running)
+    relu, eps, momentum = settings
+    # A counter that has been averaged, say, is advanced here.
+    odd_counter = None if batches is None or is_a_counter(batches, x.device) else batches
+    if odd_counter is not None:
+        batches, momentum = None, 1 / (float(odd_counter) + 1) if momentum is None else momentum
+    has_graph = any(each is not None and each.requires_grad for each in (x, weight, bias, residual))
+    anchor = ANCHOR if torch.is_grad_enabled() and not has_graph else None
+    identity = (-1, link.token) if torch.compiler.is_dynamo_compiling() else (link.key, None)
+    y, saved, *updated = _dispatch(
+        link,
+        torch.ops.syncbn.batch_norm,
+        *(x, weight, bias, residual, anchor),
+        *(*to_one_dtype(mean, variance), batches, momentum, eps, relu, wants_backward, *identity),
+    )
+    for old, new in zip((mean, variance, batches), updated):
+        if old is not None:
+            old.copy_(new)
+    if odd_counter is not None:
+        odd_counter.add_(1)
+    return y, saved
+
+
+def differentiate(
+    identity: tuple[int, Tensor | None],
+    tensors: Sequence[Any],
+    dtype: torch.dtype,
+    eps: float,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    """`tensors` are grad_y, x, the gate, the weight and the statistics. Returns the gradients of x,
+    weight, bias and the residual."""
+    wanted, operator = [*wanted, False, False, False][:4], torch.ops.syncbn.batch_norm_backward
+    if torch.compiler.is_compiling() or _watchers.has_no_values(tensors[0]):
+        grads = operator(*tensors, dtype, wanted, *identity)
+    else:
+        link, tensors = find_link(*identity), [as_plain(tensor) for tensor in tensors]
+        if any(map(_watchers.has_tangent, tensors)):
+            raise _kernels.refusal(link, ValueError(_watchers.NO_FORWARD_MODE))
+        if torch.is_grad_enabled():
+            grads = _second_order.backward(link, *tensors, eps=eps)
+        else:
+            grads = _dispatch(link, operator, *tensors, dtype, wanted, *identity)
+    return tuple(grad if want else None for grad, want in zip(grads, wanted))
+
+
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, weight, bias, *_, ctx.eps, relu, _, ctx.key = inputs
+    x, weight, bias, *_, ctx.eps, relu, _, key, token = inputs
+    ctx.identity = key, token
     ctx.parameter_dtype = next(tensor for tensor in (weight, bias, x) if tensor is not None).dtype
     ctx.save_for_backward(x, output[0] if relu else None, weight, output[1])
     ctx.mark_non_differentiable(*output[1:])
 
 
 def _differentiate(ctx: Any, grad_y: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    wanted = [*ctx.needs_input_grad, False, False, False][:4]
-    x, gate, weight, saved = ctx.saved_tensors
-    tensors = grad_y, x, gate, weight, saved
-    if torch.is_grad_enabled():
-        grads = _second_order.backward(Link.by_key(ctx.key), *tensors, ctx.eps)
-    else:
-        grads = torch.ops.syncbn.batch_norm_backward(*tensors, ctx.parameter_dtype, wanted, ctx.key)
-    return (*(grad if want else None for grad, want in zip(grads, wanted)), *[None] * 9)
+    tensors, wanted = (grad_y, *ctx.saved_tensors), ctx.needs_input_grad
+    grads = differentiate(ctx.identity, tensors, ctx.parameter_dtype, ctx.eps, wanted)
+    return (*grads, *[None] * 10)
+
+
+def _order_effects(operators: list[Any]) -> bool:
+    """Older compilers know no effects in a backward pass, or mix up their arguments. The names are
+    private, so a later one may have dropped them."""
+    if torch.__version__ < "2.6":
+        return False
+    try:
+        from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+
+        for operator in operators:
+            _register_effectful_op(operator, _EffectType.ORDERED)
+    except (ImportError, AttributeError, TypeError):
+        return False
+    return True
 
 
 for _name, _real, _fake in (
@@ -88,10 +210,10 @@ for _name, _real, _fake in (
 ):
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"syncbn::{_name}", _fake, lib=_library)
-    if KEEPS_ORDER:
-        effects._register_effectful_op(
-            getattr(torch.ops.syncbn, _name).default, effects._EffectType.ORDERED
-        )
 torch.library.register_autograd(
     "syncbn::batch_norm", _differentiate, setup_context=_keep, lib=_library
+)
+# Without that, the layers run between the compiler's graphs.
+KEEPS_ORDER = _order_effects(
+    [torch.ops.syncbn.batch_norm.default, torch.ops.syncbn.batch_norm_backward.default]
 )

@@ -7,7 +7,6 @@ differentiable operations. Autograd then orders the backward pass by itself.
 
 from __future__ import annotations
 
-import os
 import threading
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from ._arguments import Running
 from ._library import BadInput, SyncBNError
+from ._timeout import choose_timeout
 
 
 class _Moments(NamedTuple):
@@ -31,7 +31,7 @@ class Meeting:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._timeout = float(os.environ.get("SYNCBN_TIMEOUT") or 1800)
+        self._timeout = choose_timeout()
         self._changed = threading.Condition()
         self._present: dict[int, _Moments] = {}
         self._returned: set[int] = set()
@@ -98,16 +98,19 @@ def _merge(parts: list[_Moments], count: int, device: torch.device) -> tuple[Ten
 
 
 @torch.no_grad()
-def _update(running: Running, momentum: float, count: int, mean: Tensor, variance: Tensor) -> None:
+def _update(
+    running: Running, momentum: float | None, count: int, mean: Tensor, variance: Tensor
+) -> None:
     running_mean, running_var, batches = running
     if batches is not None:
         batches.add_(1)
     if running_mean is None or running_var is None or not count:
         return
-    share = 1 / batches.double() if momentum < 0 and batches is not None else max(momentum, 0)
+    share = 1 / batches.double() if momentum is None and batches is not None else momentum or 0
     is_finite = (mean + variance).isfinite()
     for old, new in ((running_mean, mean), (running_var, variance * count / (count - 1))):
-        old.copy_(torch.where(is_finite, old + share * (new - old), old))
+        largest = torch.finfo(old.dtype).max
+        old.copy_(torch.where(is_finite, (old + share * (new - old)).clamp(-largest, largest), old))
 
 
 def batch_norm(
@@ -117,7 +120,7 @@ def batch_norm(
     weight: Tensor | None,
     bias: Tensor | None,
     running: Running,
-    momentum: float,
+    momentum: float | None,
     eps: float,
 ) -> Tensor:
     """`layer` is an object with a `path`, which all replicas of a layer share."""

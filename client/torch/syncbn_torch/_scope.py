@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 NODE = "node"
+ALONE = "alone"
 
 
 class Scope:
@@ -38,7 +39,20 @@ class Scope:
     def process_group(self) -> Any:
         if self.by_node:
             return NODE
+        if self.ranks == ():
+            return dist.GroupMember.NON_GROUP_MEMBER
         return self._reference() if self._reference else None
+
+    @property
+    def is_alone(self) -> bool:
+        return self.name == ALONE
+
+    @classmethod
+    def alone(cls) -> Scope:
+        """For a layer that keeps a synchronized class, but is to be plain batch norm."""
+        scope = cls(None)
+        scope.ranks, scope.name = (0,), ALONE
+        return scope
 
     def has_others(self) -> bool:
         if not (dist.is_available() and dist.is_initialized()):

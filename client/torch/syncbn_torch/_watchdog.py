@@ -9,7 +9,7 @@ import threading
 import time
 
 from ._group import Group
-from ._library import SyncBNError
+from ._library import SyncBNError, library
 
 # For the host to come to its next call, or its next checkpoint.
 GRACE = 60.0
@@ -81,7 +81,12 @@ def leave(group: Group) -> None:
             groups.remove(group)
             _printed.discard(group)
             _spoiled.pop(group, None)
-    group.leave()
+    if group.was_captured:
+        # A graph may still be replayed. It then writes NaN, and finds its memory there.
+        group.abort("its process group was destroyed")
+        library.syncbn_leave_at_exit(group.handle, 1)
+    else:
+        group.leave()
 
 
 def _forget_all() -> None:

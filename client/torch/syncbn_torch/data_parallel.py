@@ -10,7 +10,9 @@ from torch import nn
 
 from ._convert import convert_sync_batchnorm
 from ._layers import SyncBatchNorm
+from ._link import name_layers
 from ._replicas import Meeting
+from ._training import REPLICA
 
 __all__ = [
     "DataParallelWithCallback",
@@ -28,19 +30,19 @@ M = TypeVar("M", bound=nn.Module)
 class SynchronizedBatchNorm1d(nn.BatchNorm1d, SyncBatchNorm):
     """`nn.BatchNorm1d` over all replicas."""
 
-    _original = nn.BatchNorm1d
+    _syncbn_original = nn.BatchNorm1d
 
 
 class SynchronizedBatchNorm2d(nn.BatchNorm2d, SyncBatchNorm):
     """`nn.BatchNorm2d` over all replicas."""
 
-    _original = nn.BatchNorm2d
+    _syncbn_original = nn.BatchNorm2d
 
 
 class SynchronizedBatchNorm3d(nn.BatchNorm3d, SyncBatchNorm):
     """`nn.BatchNorm3d` over all replicas."""
 
-    _original = nn.BatchNorm3d
+    _syncbn_original = nn.BatchNorm3d
 
 
 def _call_and_part(reference: Any, place: tuple[Meeting, int], *args: Any, **kwargs: Any) -> Any:
@@ -60,10 +62,10 @@ def execute_replication_callbacks(replicas: Sequence[nn.Module]) -> None:
     """Tells a model's replicas of each other, for one forward pass with a thread for each."""
     meeting = Meeting(len(replicas))
     for index, replica in enumerate(replicas):
-        for path, layer in replica.named_modules():
+        name_layers(replica)
+        for layer in replica.modules():
             if isinstance(layer, SyncBatchNorm):
-                layer._link.path = layer._link.path or path
-                layer.__dict__.update(_is_replica=True, _place=(meeting, index))
+                layer.__dict__.update({"_is_replica": True, REPLICA: (meeting, index)})
         # A cycle would hold the replica's memory until the collector runs.
         call = functools.partial(_call_and_part, weakref.ref(replica), (meeting, index))
         replica.__dict__["_call_impl"] = call

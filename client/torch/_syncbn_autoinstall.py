@@ -1,0 +1,55 @@
+"""SYNCBN_INSTALL. With it set, syncbn_torch.pth has Python import this at its start, and this
+imports syncbn_torch as soon as something has imported PyTorch."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_ANSWERS = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("", "0", "false", "no", "off"), False),
+}
+
+
+def _answer() -> str:
+    return os.environ.get("SYNCBN_INSTALL", "").strip().lower()
+
+
+def is_wanted() -> bool:
+    if _answer() not in _ANSWERS:
+        message = f'SYNCBN_INSTALL is "{os.environ["SYNCBN_INSTALL"]}"; it must be 1 or 0'
+        raise ValueError(message)
+    return _ANSWERS[_answer()]
+
+
+class _AfterTorch:
+    """A finder that lets the others find PyTorch, and adds to its loading."""
+
+    _is_asking = False
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name != "torch" or self._is_asking:
+            return None
+        self._is_asking = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_asking = False
+        if spec and spec.loader:
+            load = spec.loader.exec_module
+
+            def load_and_install(module: ModuleType) -> None:
+                load(module)
+                importlib.import_module("syncbn_torch")
+
+            spec.loader.exec_module = load_and_install  # type: ignore[method-assign]
+        return spec
+
+
+def watch_for_torch() -> None:
+    if _ANSWERS.get(_answer(), True) and not any(isinstance(f, _AfterTorch) for f in sys.meta_path):
+        sys.meta_path.insert(0, _AfterTorch())

@@ -1,0 +1,111 @@
+"""Makes PyTorch's own SyncBatchNorm run through syncbn. Its class stays, and a layer's link is left
+out of its pickles."""
+
+from __future__ import annotations
+
+import gc
+from typing import Any, Iterator
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from . import _training, _watchdog
+from ._layers import Synchronized
+from ._link import LINK
+from ._scope import Scope
+
+_THEIRS = nn.SyncBatchNorm
+_MISSING = object()
+_replaced: dict[str, Any] = {}
+
+
+class _LinksWhenSet:
+    """For the attribute `process_group`. Having no __get__, it leaves reading it as it was."""
+
+    def __set__(self, layer: nn.Module, process_group: Any) -> None:
+        layer.__dict__["process_group"] = process_group
+        link_installed(layer)
+
+
+def link_installed(layer: nn.Module) -> None:
+    if is_installed() and isinstance(layer, _THEIRS) and not isinstance(layer, Synchronized):
+        _training.link_to(layer, Scope(layer.__dict__.get("process_group") or None))
+
+
+def _forward(self: Any, input: Tensor) -> Tensor:
+    if not (input.is_cpu or input.is_cuda):
+        return _replaced["forward"](self, input)  # type: ignore[no-any-return]
+    # In one process PyTorch's layer leaves the replicas of nn.DataParallel unsynchronized.
+    if _training.synchronizes(self) and (
+        "_is_replica" not in self.__dict__ or self._syncbn.scope.has_others()
+    ):
+        return _training.synchronize(self, input, None, relu=False)
+    return _BatchNorm.forward(self, input)
+
+
+def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+    super(_THEIRS, self)._apply(*args, **kwargs)
+    self._syncbn.place_token(self)
+    return self
+
+
+def _save_to_state_dict(self: Any, *args: Any, **kwargs: Any) -> None:
+    _watchdog.check_before_saving()
+    super(_THEIRS, self)._save_to_state_dict(*args, **kwargs)
+
+
+def _get_state(self: Any) -> dict[str, Any]:
+    _watchdog.check_before_saving()
+    state: dict[str, Any] = super(_THEIRS, self).__getstate__()
+    return {name: value for name, value in state.items() if name != LINK}
+
+
+def _set_state(self: Any, state: dict[str, Any]) -> None:
+    super(_THEIRS, self).__setstate__(state)
+    link_installed(self)
+
+
+_MEMBERS = {
+    "forward": _forward,
+    "process_group": _LinksWhenSet(),
+    "_apply": _apply,
+    "_save_to_state_dict": _save_to_state_dict,
+    "__getstate__": _get_state,
+    "__setstate__": _set_state,
+}
+
+
+def _existing_layers() -> Iterator[nn.Module]:
+    for thing in gc.get_objects():
+        if issubclass(type(thing), _THEIRS) and not issubclass(type(thing), Synchronized):
+            yield thing
+
+
+def is_installed() -> bool:
+    return bool(_replaced)
+
+
+def install() -> None:
+    """Makes every `torch.nn.SyncBatchNorm` in this process run through syncbn, whoever makes it and
+    whenever. `SYNCBN_INSTALL=1` does the same."""
+    if is_installed():
+        return
+    for name, member in _MEMBERS.items():
+        _replaced[name] = _THEIRS.__dict__.get(name, _MISSING)
+        setattr(_THEIRS, name, member)
+    for layer in _existing_layers():
+        link_installed(layer)
+
+
+def uninstall() -> None:
+    """Undoes `install`. Converted layers stay synchronized."""
+    if not is_installed():
+        return
+    for name, member in _replaced.items():
+        if member is _MISSING:
+            delattr(_THEIRS, name)
+        else:
+            setattr(_THEIRS, name, member)
+    _replaced.clear()
+    for layer in _existing_layers():
+        layer.__dict__.pop(LINK, None)

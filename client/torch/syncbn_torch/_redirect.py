@@ -1,0 +1,131 @@
+"""A subclass's own forward runs as it is, and its calls of batch_norm are caught."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+from . import _training
+from ._layers import Synchronized, Unsynchronized, trace_as_leaf
+from ._library import SyncBNError
+
+_RESHAPES = (Tensor.view, Tensor.reshape, torch.reshape, Tensor.flatten, Tensor.unsqueeze)
+_UNCAUGHT = (torch.native_batch_norm, torch.ops.aten.batch_norm, torch.ops.aten.native_batch_norm)
+
+
+def _from_functional(
+    input: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> tuple[Any, ...]:
+    return training, input, weight, bias, (running_mean, running_var, None), (False, eps, momentum)
+
+
+def _from_torch(
+    input: Tensor,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> tuple[Any, ...]:
+    return _from_functional(input, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+class _Redirect(TorchFunctionMode):
+    def __init__(self, layer: Any, first_argument: Any) -> None:
+        super().__init__()
+        self.layer, self.input = layer, first_argument
+        self.seen = self.has_reshaped = False
+
+    def _may_be_instance_norm(self, x: Tensor, running_mean: Tensor | None) -> bool:
+        """That is batch norm on a view of (1, N C, ...), and must not mix the ranks' images. Ghost
+        batch norm has the same shape with N splits, but keeps that number."""
+        if not (self.has_reshaped and isinstance(self.input, Tensor) and x.shape[0] == 1):
+            return False
+        images, channels = self.input.shape[0], self.layer.num_features
+        if x.shape[1] != images * channels:
+            return False
+        if images == 1:
+            return running_mean is None
+        return not any(
+            type(value) is int and value == images and name != "num_features"
+            for name, value in self.layer.__dict__.items()
+        )
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.batch_norm or func is torch.batch_norm:
+            read = _from_functional if func is functional.batch_norm else _from_torch
+            training, x, weight, bias, running, settings = read(*args, **kwargs)
+            self.seen = True
+            if training and self._may_be_instance_norm(x, running[0]):
+                message = (
+                    "its forward calls batch_norm on one image with the channels of all, which "
+                    "would mix the ranks' images; call instance_norm there"
+                )
+                raise _training.refusal(self.layer, ValueError(message))
+            if training:
+                return _training.synchronize_call(self.layer, x, weight, bias, running, settings)
+        elif any(func is other for other in _UNCAUGHT):
+            message = f"its forward calls {func.__name__}; call torch.nn.functional.batch_norm"
+            raise _training.refusal(self.layer, ValueError(message))
+        elif any(func is other for other in _RESHAPES):
+            self.has_reshaped = True
+        return func(*args, **kwargs)
+
+
+class Redirected(Synchronized):
+    """What such a forward reaches through super(): plain batch norm, which is caught too."""
+
+    _syncbn_own_forward = True
+    forward = Unsynchronized.forward
+
+
+def _version_of(counter: Tensor | None) -> int | None:
+    if counter is None or torch.compiler.is_compiling() or counter.is_inference():
+        return None
+    return counter._version
+
+
+def redirect(own_forward: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], torch.fx.Proxy):
+            return trace_as_leaf(self, args, kwargs)
+        if not _training.synchronizes(self):
+            return own_forward(self, *args, **kwargs)
+        mode = _Redirect(self, (*args, *kwargs.values(), None)[0])
+        batches = getattr(self, "num_batches_tracked", None)
+        version = _version_of(batches)
+        try:
+            with mode:
+                result = own_forward(self, *args, **kwargs)
+        except SyncBNError:
+            # It counted the batch before it tried.
+            if batches is not None and _version_of(batches) != version:
+                batches.sub_(1)
+            raise
+        if not mode.seen and not any(isinstance(part, _BatchNorm) for part in self.children()):
+            message = (
+                f'layer "{self._syncbn.path}" ({self._syncbn_original.__name__}) normalizes '
+                "without calling batch_norm, so it cannot be synchronized"
+            )
+            raise SyncBNError(message)
+        return result
+
+    return forward

@@ -1,0 +1,101 @@
+"""A training call of any layer that has a link, whether converted, built or installed."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from . import _functional, _kernels, _replicas
+from ._arguments import Running, Settings
+from ._library import SyncBNError
+from ._link import Link, link_of
+from ._scope import Scope
+
+# In a replica's dictionary: its meeting and its number there.
+REPLICA = "_syncbn_replica"
+_TENSORS = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
+
+
+def link_to(layer: nn.Module, scope: Scope) -> None:
+    old = link_of(layer)
+    Link(scope, old.path if old else "").attach(layer)
+
+
+def synchronizes(layer: Any) -> bool:
+    link = layer._syncbn
+    return layer.training and (  # type: ignore[no-any-return]
+        (not is_dynamo_compiling() and link.is_connected())
+        or ("_is_replica" in layer.__dict__ and not link.scope.is_alone)
+        or link.scope.has_others()
+    )
+
+
+def refusal(layer: Any, error: ValueError) -> Exception:
+    return error if "_is_replica" in layer.__dict__ else _kernels.refusal(layer._syncbn, error)
+
+
+@functools.lru_cache(maxsize=256)
+def _has_no_properties(kind: Any) -> bool:
+    return not any(hasattr(kind, name) for name in _TENSORS)
+
+
+def synchronize(layer: Any, x: Tensor, z: Tensor | None, relu: bool) -> Tensor:
+    """With the layer's own tensors."""
+    try:
+        layer._check_input_dim(x)
+    except ValueError as error:
+        raise refusal(layer, error) from None
+    # A module's own way to an attribute takes ten times as long as looking where it usually is.
+    parameters, buffers = layer._parameters, layer._buffers
+    try:
+        weight, bias = parameters["weight"], parameters["bias"]
+        running = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+        found = not is_dynamo_compiling() and _has_no_properties(type(layer))  # type: ignore[arg-type]
+    except KeyError:
+        found = False
+    if not found:
+        weight, bias = layer.weight, layer.bias
+        running = layer.running_mean, layer.running_var, layer.num_batches_tracked
+    if not layer.track_running_stats:
+        running = None, None, None
+    settings = relu, layer.eps, layer.momentum
+    if "_is_replica" in layer.__dict__:
+        return _among_replicas(layer, x, weight, bias, z, running, settings)
+    return _functional.normalize(layer._syncbn, x, weight, bias, z, running, settings)
+
+
+def synchronize_call(
+    layer: Any, x: Tensor, weight: Any, bias: Any, running: Running, settings: Settings
+) -> Tensor:
+    """With those that its own forward has passed to batch_norm."""
+    if "_is_replica" in layer.__dict__:
+        return _among_replicas(layer, x, weight, bias, None, running, settings)
+    return _functional.normalize(layer._syncbn, x, weight, bias, None, running, settings)
+
+
+def _among_replicas(
+    layer: Any,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    z: Tensor | None,
+    running: Running,
+    settings: Settings,
+) -> Tensor:
+    link, (relu, eps, momentum) = layer._syncbn, settings
+    if link.scope.has_others():
+        message = f'layer "{link.path}" cannot synchronize both replicas and processes'
+        raise SyncBNError(message, "STATE")
+    if REPLICA not in layer.__dict__:
+        message = (
+            f'layer "{link.path}" was replicated without being told of its peers; use '
+            "DataParallelWithCallback, or patch_replication_callback"
+        )
+        raise SyncBNError(message, "STATE")
+    y = _replicas.batch_norm(layer.__dict__[REPLICA], link, x, weight, bias, running, momentum, eps)
+    y = y if z is None else y + z
+    return torch.relu(y) if relu else y
