@@ -4,6 +4,7 @@ plain batch norm refuses too."""
 import contextlib
 import itertools
 import random
+import traceback
 import warnings
 from typing import NamedTuple
 
@@ -110,6 +111,8 @@ def attempt(call):
     try:
         return call()
     except Exception as error:  # noqa: BLE001
+        # An older checkpoint() keeps its hooks in force as long as its frame lives.
+        traceback.clear_frames(error.__traceback__)
         return error
 
 

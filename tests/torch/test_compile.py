@@ -163,13 +163,14 @@ def test_equal_blocks_share_their_graphs(rank):
     assert counter.frame_count == 1
 
 
-@on_ranks(2)
-def test_the_import_needs_none_of_the_compilers_private_names(rank):
+@pytest.mark.skipif(not WHOLE, reason="its compiler is not asked for them")
+@alone
+def test_the_import_needs_none_of_the_compilers_private_names():
     del torch._higher_order_ops.effects._register_effectful_op
     assert not syncbn_torch._operators._order_effects([])
 
 
-@pytest.mark.parametrize("tracer", ["jit", "make_fx", "export"])
+@pytest.mark.parametrize("tracer", ["jit", "make_fx", "export", "strict export"])
 @on_ranks(2)
 def test_one_rank_that_traces_in_training_disturbs_no_other(rank, tracer):
     model, plain = twins(nn.BatchNorm2d(3).double())
@@ -177,12 +178,12 @@ def test_one_rank_that_traces_in_training_disturbs_no_other(rank, tracer):
     trace = {
         "jit": lambda: torch.jit.trace(model, x),
         "make_fx": lambda: make_fx(model)(x),
-        "export": lambda: torch.export.export(model, (x,)),
-    }[tracer]
+        "export": lambda: torch.export.export(model, (x,), strict=tracer != "export"),
+    }[tracer.split()[-1]]
     for _ in range(2):
-        if rank and tracer == "export" and WHOLE:
+        if rank and "export" in tracer and torch.__version__ >= "2.7":
             assert "syncbn.batch_norm" in str(trace().graph)
-        elif rank and tracer != "export":
+        elif rank and "export" not in tracer:
             with pytest.raises(syncbn_torch.SyncBNError, match="cannot be traced in training"):
                 trace()
         compare_step(model, plain, batches([2, 3], 3, 2, 2))

@@ -94,6 +94,7 @@ def test_a_gradient_may_come_after_the_model_has_gone(rank):
     x = torch.randn(2, 3, requires_grad=True)
     y = SyncBatchNorm(3)(x.as_subclass(Tagged))
     gc.collect()
+    y = y.as_subclass(torch.Tensor)
     with PassesOperators():
         y.backward(torch.ones_like(y))
     assert x.grad.abs().max() < 1e-5

@@ -77,8 +77,8 @@ def test_a_trained_model_is_pickled_without_us(rank):
     torch.save(model, file)
     assert b"syncbn" not in file.getvalue()
     file.seek(0)
-    with torch.serialization.safe_globals([set, *map(type, model.modules())]):
-        loaded = torch.load(file, weights_only=True)
+    torch.serialization.add_safe_globals([set, *map(type, model.modules())])
+    loaded = torch.load(file, weights_only=True)
     assert torch.equal(loaded[1].running_mean, model[1].running_mean)
 
 

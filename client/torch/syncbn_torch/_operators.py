@@ -29,6 +29,9 @@ _library.define(
     "-> (Tensor, Tensor, Tensor, Tensor)"
 )
 
+# An export refuses a Parameter that is not the model's, as the token is.
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
+
 
 def _or_empty(x: Tensor, tensors: Any) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(0) if tensor is None else tensor for tensor in tensors)
@@ -137,7 +140,8 @@ def forward(
         batches, momentum = None, 1 / (float(odd_counter) + 1) if momentum is None else momentum
     has_graph = any(each is not None and each.requires_grad for each in (x, weight, bias, residual))
     anchor = ANCHOR if torch.is_grad_enabled() and not has_graph else None
-    identity = (-1, link.token) if torch.compiler.is_dynamo_compiling() else (link.key, None)
+    shares_graphs = torch.compiler.is_dynamo_compiling() and not _is_exporting()
+    identity = (-1, link.token) if shares_graphs else (link.key, None)
     y, saved, *updated = _dispatch(
         link,
         torch.ops.syncbn.batch_norm,
