@@ -3,6 +3,7 @@
 #include "tests/support/daemon.h"
 #include "tests/support/job.h"
 #include "tests/support/process.h"
+#include "tests/support/small_layer.h"
 #include "tests/support/trial.h"
 #include "tests/support/unit.h"
 
@@ -108,67 +109,21 @@ static void a_batch_that_is_empty_everywhere_changes_nothing(struct rank *self)
     }
 }
 
-/* A one-channel fp64 layer whose state outlasts a call. */
-struct small_layer {
-    struct tensor state; /* running mean, running variance, a count of batches, and what is saved */
-    syncbn_layer layer;
-};
-
-static struct small_layer small_layer_create(void)
-{
-    struct small_layer small = {vector_create(device, SYNCBN_FLOAT64, 5, (double[]){0, 1, 0, 0, 0}),
-                                syncbn_layer_init("small", 1)};
-    double *state = tensor_data(&small.state);
-    small.layer.running_mean = state;
-    small.layer.running_var = state + 1;
-    small.layer.num_batches_tracked = (int64_t *)(state + 2);
-    return small;
-}
-
-static syncbn_status small_forward(const struct rank *self, const struct small_layer *small,
-                                   int count, double value)
-{
-    syncbn_batch batch = {
-        .dtype = SYNCBN_FLOAT64, .dims = 2, .sizes = {count, 1}, .device = device->kind};
-    struct tensor x = tensor_create(device, &batch, DENSE, 0, &value);
-    syncbn_forward_args args = {.x = tensor_input(&x),
-                                .y = tensor_output(&x),
-                                .saved = (double *)tensor_data(&small->state) + 3};
-    syncbn_status status = syncbn_forward(self->group, &small->layer, &batch, &args);
-    if (!status)
-        status = syncbn_check(self->group);
-    tensor_free(&x);
-    return status;
-}
-
-static void small_layer_finish(struct small_layer *small, double mean, double variance,
-                               int64_t batches)
-{
-    double *state = tensor_read(&small->state);
-    EXPECT_NEAR(state[0], mean, 1e-15);
-    EXPECT_NEAR(state[1], variance, 1e-15);
-    int64_t counted;
-    memcpy(&counted, &state[2], sizeof counted);
-    EXPECT(counted == batches);
-    free(state);
-    tensor_free(&small->state);
-}
-
 static void one_value_in_the_whole_group_is_an_error(struct rank *self)
 {
     check(self, (struct trial){.channels = 1, .images = {1, 1}});
-    struct small_layer small = small_layer_create();
-    EXPECT_ERROR(small_forward(self, &small, self->rank, 7), SYNCBN_ERR_TOO_FEW,
+    struct small_layer small = small_layer_create(device);
+    EXPECT_ERROR(small_layer_forward(self->group, &small, self->rank, 7), SYNCBN_ERR_TOO_FEW,
                  "more than one value a channel", "\"small\"");
     small_layer_finish(&small, 0, 1, 0);
 }
 
 static void a_cumulative_average_weighs_batches_alike(struct rank *self)
 {
-    struct small_layer small = small_layer_create();
+    struct small_layer small = small_layer_create(device);
     small.layer.momentum = SYNCBN_CUMULATIVE;
-    EXPECT_OK(small_forward(self, &small, 1, self->rank ? 2 : 0));
-    EXPECT_OK(small_forward(self, &small, 1, self->rank ? 5 : 1));
+    EXPECT_OK(small_layer_forward(self->group, &small, 1, self->rank ? 2 : 0));
+    EXPECT_OK(small_layer_forward(self->group, &small, 1, self->rank ? 5 : 1));
     small_layer_finish(&small, 2, (2 + 8) / 2.0, 2);
 }
 
@@ -179,13 +134,13 @@ static void running_statistics_stop_at_their_largest_value(struct rank *self)
         double largest;
     } kinds[] = {{SYNCBN_FLOAT16, 65504}, {SYNCBN_BFLOAT16, 0x1.fep127}, {SYNCBN_FLOAT32, FLT_MAX}};
     for (int i = 0; i < COUNT_OF(kinds); i++) {
-        struct small_layer small = small_layer_create();
+        struct small_layer small = small_layer_create(device);
         struct tensor mean = vector_create(device, kinds[i].dtype, 1, (double[]){0});
         struct tensor variance = vector_create(device, kinds[i].dtype, 1, (double[]){1});
         small.layer.running_dtype = kinds[i].dtype;
         small.layer.running_mean = tensor_data(&mean);
         small.layer.running_var = tensor_data(&variance);
-        EXPECT_OK(small_forward(self, &small, 1, self->rank ? -1e60 : 0));
+        EXPECT_OK(small_layer_forward(self->group, &small, 1, self->rank ? -1e60 : 0));
         double *low = tensor_read(&mean), *high = tensor_read(&variance);
         EXPECT(*low == -kinds[i].largest && *high == kinds[i].largest);
         free(low);

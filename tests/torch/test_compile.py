@@ -1,5 +1,7 @@
 """torch.compile, torch.export and ONNX."""
 
+import contextlib
+import functools
 import os
 from importlib.util import find_spec
 
@@ -9,6 +11,7 @@ import torch._dynamo.testing
 import torch._inductor.config
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import checkpoint
 from torch.nn.parallel import DistributedDataParallel
 
 import syncbn_torch
@@ -187,3 +190,22 @@ def test_one_rank_that_traces_in_training_disturbs_no_other(rank, tracer):
             with pytest.raises(syncbn_torch.SyncBNError, match="cannot be traced in training"):
                 trace()
         compare_step(model, plain, batches([2, 3], 3, 2, 2))
+
+
+@pytest.mark.skipif(not WHOLE, reason="it has neither in this form")
+@pytest.mark.parametrize("way", ["compiled autograd", "selective checkpoint"])
+@on_ranks(2)
+def test_a_backward_pass_that_pytorch_rearranges(rank, way):
+    model, plain = twins(small_network(track_running_stats=False))
+    call, compiler = model, contextlib.nullcontext
+    if way == "compiled autograd":
+        compiler = lambda: torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager"))  # noqa: E731
+    else:
+        kept = [torch.ops.aten.convolution.default]
+        contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, kept)
+        call = functools.partial(
+            checkpoint.checkpoint, model, use_reentrant=False, context_fn=contexts
+        )
+    for _ in range(2):
+        with compiler():
+            compare_step(model, plain, batches([2, 3], 3, 2, 2), call=call)

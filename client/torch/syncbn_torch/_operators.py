@@ -165,7 +165,7 @@ def differentiate(
 ) -> tuple[Tensor | None, ...]:
     """`tensors` are grad_y, x, the gate, the weight and the statistics. Returns the gradients of x,
     weight, bias and the residual."""
-    wanted, operator = [*wanted, False, False, False][:4], torch.ops.syncbn.batch_norm_backward
+    wanted, operator = list(wanted[:4]), torch.ops.syncbn.batch_norm_backward
     if torch.compiler.is_compiling() or _watchers.has_no_values(tensors[0]):
         grads = operator(*tensors, dtype, wanted, *identity)
     else:
