@@ -16,7 +16,7 @@ rm -rf "$bundle"
 # shellcheck disable=SC2046 # a package a word
 add_package --python-version 3.9 $(grep ^pytest tests/torch/requirements.txt)
 add_package --no-deps "$build"/wheel/*.whl
-cp --parents pyproject.toml tests/run.sh tests/torch/*.py tests/bench/*.py client/torch/examples/*.py "$bundle"
+cp --parents pyproject.toml tests/run.sh tests/torch/*.py tests/torch/formats/* tests/bench/*.py client/torch/examples/*.py "$bundle"
 
 for program; do
     install -D -s "$build/tests/$kind-$program" "$native/tests/$program"

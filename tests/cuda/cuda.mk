@@ -33,7 +33,7 @@ $(BUILD)/tests/long-sim: $(BUILD)/obj/tests/long/huge.o $(call simulated,tests/c
 BUNDLE := $(BUILD)/gpu-check
 SIM_BUNDLE := $(BUILD)/sim-check
 BUNDLED := tests/cuda/bundle.sh tests/cuda/gpu-check.sh tests/run.sh $(BENCH_REPORT) $(WHEELS)/built \
-           $(wildcard tests/torch/*.py tests/bench/*.py client/torch/examples/*.py)
+           $(wildcard tests/torch/*.py tests/torch/formats/* tests/bench/*.py client/torch/examples/*.py)
 $(BUNDLE)/run: $(CUDA_PROGRAM_NAMES:%=$(BUILD)/tests/gpu-%)
 $(SIM_BUNDLE)/run: $(CUDA_PROGRAM_NAMES:%=$(BUILD)/tests/sim-%) $(SIM_LIBRARIES) $(wildcard tests/sim/python/*.py)
 $(BUNDLE)/run $(SIM_BUNDLE)/run: $(BUILD)/%-check/run: $(BUNDLED)

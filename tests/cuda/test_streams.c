@@ -337,6 +337,7 @@ static void a_rank_that_fails_exits_at_once(struct rank *self)
 {
     warm_up(self);
     if (only_watches(self)) {
+        EVENTUALLY(syncbn_peek(self->group));
         EXPECT_ERROR(simple_reduce(self->group, "bn"), SYNCBN_ERR_PEER, "exiting with status 3");
         return;
     }

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 
 import torch
@@ -57,9 +58,14 @@ def values_of(tensor):
     return tensor.detach().to_dense().resolve_neg().as_subclass(torch.Tensor)
 
 
+@functools.lru_cache(maxsize=None)
+def mesh_on(device_type):
+    """All ranks must make it together."""
+    return init_device_mesh(device_type, (torch.distributed.get_world_size(),))
+
+
 def replicated(tensor):
-    mesh = init_device_mesh(tensor.device.type, (torch.distributed.get_world_size(),))
-    return DTensor.from_local(tensor, mesh, [Replicate()], run_check=False)
+    return DTensor.from_local(tensor, mesh_on(tensor.device.type), [Replicate()], run_check=False)
 
 
 def in_inference_mode(tensor):

@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import syncbn_torch
 from oracle import assert_near, total
-from ranks import on_ranks, settle
-from sorts import CHANGES, MODES, TENSORS, values_of
+from ranks import DEVICE, on_ranks, settle
+from sorts import CHANGES, MODES, TENSORS, mesh_on, values_of
 
 COUNTS = [2, 3]
 PARAMETERS, BUFFERS = ("weight", "bias"), ("running_mean", "running_var", "num_batches_tracked")
@@ -173,6 +173,8 @@ def check(case, rank):
 def check_all(cases, rank):
     warnings.simplefilter("ignore")
     syncbn_torch.install()
+    mesh_on("cpu")
+    mesh_on(DEVICE)
     meet()
     outcomes, failures = [], []
     for case in cases:
