@@ -337,8 +337,10 @@ static void a_rank_that_fails_exits_at_once(struct rank *self)
 {
     warm_up(self);
     if (only_watches(self)) {
-        EVENTUALLY(syncbn_peek(self->group));
-        EXPECT_ERROR(simple_reduce(self->group, "bn"), SYNCBN_ERR_PEER, "exiting with status 3");
+        /* The worker may serve rank 0's last request before it hears of the exit. */
+        for (int step = 0; step < 2; step++)
+            (void)forward(self, NULL);
+        EXPECT_ERROR(syncbn_check(self->group), SYNCBN_ERR_PEER, "exiting with status 3");
         return;
     }
     EXPECT_OK(forward(self, NULL));

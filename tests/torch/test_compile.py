@@ -11,8 +11,8 @@ import torch._dynamo.testing
 import torch._inductor.config
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import checkpoint
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils import checkpoint
 
 import syncbn_torch
 from oracle import assert_near, batches, compare_step, randomized, small_network, twins
