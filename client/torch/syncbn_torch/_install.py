@@ -27,8 +27,13 @@ class _LinksWhenSet:
         link_installed(layer)
 
 
+def _is_theirs(thing: Any) -> bool:
+    # isinstance would ask any object in the process for its __class__.
+    return issubclass(type(thing), _THEIRS) and not issubclass(type(thing), Synchronized)
+
+
 def link_installed(layer: nn.Module) -> None:
-    if is_installed() and isinstance(layer, _THEIRS) and not isinstance(layer, Synchronized):
+    if is_installed() and _is_theirs(layer):
         _training.link_to(layer, Scope(layer.__dict__.get("process_group") or None))
 
 
@@ -76,9 +81,7 @@ _MEMBERS = {
 
 
 def _existing_layers() -> Iterator[nn.Module]:
-    for thing in gc.get_objects():
-        if issubclass(type(thing), _THEIRS) and not issubclass(type(thing), Synchronized):
-            yield thing
+    return filter(_is_theirs, gc.get_objects())
 
 
 def is_installed() -> bool:
