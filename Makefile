@@ -60,7 +60,7 @@ $(BUILD)/obj/%.o: %.c $(SETTINGS) | dependencies
 
 PROTO := $(call objects,$(wildcard proto/*.c proto/util/*.c))
 # Where operations may trap, GCC does not vectorize a choice between two values without AVX-512.
-$(BUILD)/obj/proto/merge.o $(BUILD)/obj/client/reduce.o: FILE_FLAGS := -O3 -fno-trapping-math
+$(call objects,proto/merge.c proto/words.c client/reduce.c): FILE_FLAGS := -O3 -fno-trapping-math
 
 include kernels/kernels.mk client/client.mk daemon/daemon.mk client/torch/torch.mk packaging/packaging.mk tests/tests.mk
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

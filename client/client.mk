@@ -1,5 +1,5 @@
 CLIENT_CORE := $(call objects,$(filter-out client/no_gpu.c,$(wildcard client/*.c))) $(KERNELS) \
-               $(filter-out %/merge.o,$(PROTO))
+               $(filter-out %/merge.o %/words.o,$(PROTO))
 CLIENT_CUDA_SOURCES := $(wildcard client/cuda/*.c) kernels/cuda/launch.cu
 # The slow compilation goes first.
 CLIENT := $(call objects,$(if $(NVCC),$(filter %.cu,$(CLIENT_CUDA_SOURCES)) $(filter %.c,$(CLIENT_CUDA_SOURCES)),client/no_gpu.c)) \

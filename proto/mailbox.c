@@ -31,6 +31,7 @@ void sbn_leave_hints(struct sbn_segment *segment)
 
 void sbn_post(struct sbn_segment *segment, uint64_t sequence, int doorbell)
 {
+    sbn_store_release(&sbn_request_slot(segment, sequence)->sequence, sequence);
     /* The worker must see the request before the number. */
     sbn_store_seq_cst(&segment->rank.posted, sequence);
     ring_if_asleep(segment, doorbell);

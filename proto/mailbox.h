@@ -1,4 +1,4 @@
-/* Posting a request to a segment and replying to it, for both sides. kernels/cuda/exchange.cuh is
+/* Posting a request to a segment and replying to it, for both sides. kernels/cuda/fenced.cuh is
  * the rank's side on a GPU.
  *
  * Each side polls for a while and then sleeps: the rank on a futex, the worker on a doorbell. A

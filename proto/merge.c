@@ -8,6 +8,9 @@
 /* The second array of unfinished moments. */
 enum { DEVIATIONS = 1 };
 
+/* For arrays that are left out. Not const, which would put it in the binary. */
+static double zeros[SBN_MAX_CHANNELS];
+
 bool sbn_header_is_valid(const struct sbn_header *header)
 {
     if (header->layer_length >= SBN_LAYER_MAX || header->channels > SBN_MAX_CHANNELS)
@@ -33,21 +36,9 @@ bool sbn_headers_agree(const struct sbn_header *a, const struct sbn_header *b)
            a->layer_length == b->layer_length && memcmp(a->layer, b->layer, a->layer_length) == 0;
 }
 
-struct part {
-    double mean, deviations;
-};
-
-INLINE struct part center(double sum, double sumsq, double shift, double per_value)
-{
-    double offset = sum * per_value;
-    double deviations = sumsq - sum * offset;
-    /* Rounding can make it negative. The product keeps an infinity from clamping to zero. */
-    double zero = 0 - deviations * 0;
-    return (struct part){shift + offset, deviations < 0 ? zero : deviations};
-}
-
 /* The update of Chan, Golub and LeVeque. */
-INLINE void absorb(double *mean, double *deviations, struct part part, double share, double weight)
+INLINE void absorb(double *mean, double *deviations, struct sbn_moments part, double share,
+                   double weight)
 {
     double distance = part.mean - *mean;
     *mean += distance * share;
@@ -65,14 +56,14 @@ INLINE void add_moments(size_t channels, double *restrict mean, double *restrict
     double weight = count_so_far * share;
     if (count_so_far == 0) {
         for (size_t c = 0; c < channels; c++) {
-            struct part part = center(sum[c], sumsq[c], shift[c], per_value);
+            struct sbn_moments part = sbn_center(sum[c], sumsq[c], shift[c], per_value);
             mean[c] = part.mean;
             deviations[c] = part.deviations;
         }
         return;
     }
     for (size_t c = 0; c < channels; c++)
-        absorb(&mean[c], &deviations[c], center(sum[c], sumsq[c], shift[c], per_value), share,
+        absorb(&mean[c], &deviations[c], sbn_center(sum[c], sumsq[c], shift[c], per_value), share,
                weight);
 }
 
@@ -83,16 +74,14 @@ INLINE void combine_moments(size_t channels, double *restrict mean, double *rest
     double share = count / (count_so_far + count);
     double weight = count_so_far * share;
     for (size_t c = 0; c < channels; c++)
-        absorb(&mean[c], &deviations[c], (struct part){part_mean[c], part_deviations[c]}, share,
-               weight);
+        absorb(&mean[c], &deviations[c], (struct sbn_moments){part_mean[c], part_deviations[c]},
+               share, weight);
 }
 
 /* The top bit says that it is not finite: adding one to an exponent of all ones carries into it. */
 INLINE uint64_t exponent_carry(double value)
 {
-    uint64_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return (bits & UINT64_C(0x7ff) << 52) + (UINT64_C(1) << 52);
+    return (sbn_bits_of(value) & UINT64_C(0x7ff) << 52) + (UINT64_C(1) << 52);
 }
 
 INLINE bool is_all_finite(size_t channels, const double *values)
@@ -104,17 +93,16 @@ INLINE bool is_all_finite(size_t channels, const double *values)
 }
 
 /* `invstd` comes in holding the deviations. Returns whether those and the means are finite. */
-INLINE bool finish_moments(size_t channels, const double *restrict mean, double *restrict invstd,
+INLINE bool finish_moments(size_t channels, double *restrict mean, double *restrict invstd,
                            double *restrict variance, double count, double eps)
 {
     static_assert((int)DEVIATIONS == (int)SBN_INVSTD, "they share a place");
     uint64_t carries = 0;
     for (size_t c = 0; c < channels; c++) {
         variance[c] = invstd[c] / count;
-        /* An infinite variance would give a plausible zero. This is NaN then, and otherwise 0. */
-        double poison = variance[c] * 0 + mean[c] * 0;
-        invstd[c] = 1 / sqrt(variance[c] + eps) + poison;
-        carries |= exponent_carry(poison);
+        mean[c] = sbn_with_one_nan(mean[c]);
+        invstd[c] = sbn_invstd_of(mean[c], variance[c], eps);
+        carries |= exponent_carry(sbn_poison_of(variance[c], mean[c]));
     }
     return !(carries >> 63);
 }
@@ -135,12 +123,10 @@ void sbn_merge_begin(struct sbn_header *total, const struct sbn_header *request)
 INLINE void merge_moments(struct sbn_header *total, double *payload,
                           const struct sbn_header *request, const double *sums)
 {
-    static double no_shift[SBN_MAX_CHANNELS]; /* not const, which would put it in the binary */
     uint32_t channels = request->channels;
     add_moments(channels, payload, payload + sbn_array_offset(channels, DEVIATIONS),
                 (double)total->count, sums, sums + sbn_array_offset(channels, SBN_SUMSQ),
-                request->arrays > SBN_SHIFT ? sums + sbn_array_offset(channels, SBN_SHIFT)
-                                            : no_shift,
+                request->arrays > SBN_SHIFT ? sums + sbn_array_offset(channels, SBN_SHIFT) : zeros,
                 (double)request->count);
     total->arrays = 2;
 }
@@ -166,6 +152,72 @@ INLINE void add(struct sbn_header *total, double *payload, const struct sbn_head
         merge_arrays(total, payload, request, request_payload);
     else if (request->count > 0)
         merge_moments(total, payload, request, request_payload);
+    total->count += request->count;
+    total->wants_backward |= request->wants_backward;
+}
+
+/* One channel of a request in words. For sums, the members are the sum and the dot product. */
+INLINE struct sbn_moments decode(const uint64_t *words, size_t c, double count,
+                                 enum sbn_operation operation, enum sbn_encoding encoding)
+{
+    if (encoding == SBN_ENCODE_DOUBLES)
+        return (struct sbn_moments){sbn_decode_double(words[2 * c]),
+                                    sbn_decode_double(words[2 * c + 1])};
+    if (operation == SBN_OP_SUMS)
+        return (struct sbn_moments){sbn_decode_sum(words[c]), sbn_decode_dot(words[c])};
+    return sbn_decode_moments(words[c], count, encoding);
+}
+
+static bool adds_nothing(const struct sbn_header *request)
+{
+    return request->operation == SBN_OP_SUMS ? request->arrays == 0 : request->count == 0;
+}
+
+/* `first` and `second` are the total's two arrays. */
+INLINE void add_encoded(const struct sbn_header *total, double *restrict first,
+                        double *restrict second, const struct sbn_header *request,
+                        const uint64_t *restrict words, size_t channels, enum sbn_encoding encoding)
+{
+    const double count = (double)request->count, count_so_far = (double)total->count;
+    const double share = count / (count_so_far + count), weight = count_so_far * share;
+    if (request->operation == SBN_OP_SUMS) {
+        if (total->arrays <= SBN_SUM)
+            memset(first, 0, channels * sizeof *first);
+        if (total->arrays <= SBN_DOT)
+            memset(second, 0, channels * sizeof *second);
+        for (size_t c = 0; c < channels; c++) {
+            struct sbn_moments sums = decode(words, c, count, SBN_OP_SUMS, encoding);
+            first[c] += sums.mean;
+            second[c] += sums.deviations;
+        }
+    } else if (total->count == 0) {
+        for (size_t c = 0; c < channels; c++) {
+            struct sbn_moments part = decode(words, c, count, SBN_OP_MOMENTS, encoding);
+            first[c] = part.mean;
+            second[c] = part.deviations;
+        }
+    } else {
+        for (size_t c = 0; c < channels; c++)
+            absorb(&first[c], &second[c], decode(words, c, count, SBN_OP_MOMENTS, encoding), share,
+                   weight);
+    }
+}
+
+INLINE void add_words(struct sbn_header *total, double *payload, const struct sbn_header *request,
+                      const struct sbn_word_range *range)
+{
+    const size_t channels = adds_nothing(request) ? 0 : range->end - range->first;
+    const uint64_t *words = range->words + range->first * sbn_words_per_channel(range->encoding);
+    double *first = payload + range->first, *second = first + sbn_array_offset(total->channels, 1);
+    if (range->encoding == SBN_ENCODE_DOUBLES)
+        add_encoded(total, first, second, request, words, channels, SBN_ENCODE_DOUBLES);
+    else if (range->encoding == SBN_ENCODE_FLOAT16)
+        add_encoded(total, first, second, request, words, channels, SBN_ENCODE_FLOAT16);
+    else
+        add_encoded(total, first, second, request, words, channels, SBN_ENCODE_BFLOAT16);
+    if (range->end < request->channels)
+        return;
+    total->arrays = adds_nothing(request) ? total->arrays : 2;
     total->count += request->count;
     total->wants_backward |= request->wants_backward;
 }
@@ -200,10 +252,39 @@ INLINE bool finish(struct sbn_header *total, double *payload)
                           total->count ? (double)total->count : 1, total->eps);
 }
 
+/* Returns the carries of exponent_carry. */
+INLINE uint64_t encode_pair(uint64_t *words, size_t c, double first, double second)
+{
+    words[2 * c] = sbn_encode_double(first);
+    words[2 * c + 1] = sbn_encode_double(second);
+    return exponent_carry(first) | exponent_carry(second);
+}
+
+INLINE bool encode(const struct sbn_header *total, const double *payload, uint64_t *restrict words)
+{
+    const size_t channels = total->channels;
+    const double *first = total->arrays > 0 ? payload : zeros;
+    const double *second =
+        total->arrays > 1 ? payload + sbn_array_offset(total->channels, 1) : zeros;
+    const double count = total->count ? (double)total->count : 1;
+    const double per_value = total->count ? 1 / count : 0;
+    uint64_t carries = 0;
+    if (total->operation == SBN_OP_MOMENTS)
+        for (size_t c = 0; c < channels; c++)
+            carries |= encode_pair(words, c, first[c], second[c] / count);
+    else
+        for (size_t c = 0; c < channels; c++)
+            carries |= encode_pair(words, c, first[c] * per_value, second[c] * per_value);
+    return !(carries >> 63);
+}
+
 struct variant {
     void (*add)(struct sbn_header *, double *, const struct sbn_header *, const double *);
     void (*combine)(struct sbn_header *, double *, const struct sbn_header *, const double *);
     bool (*finish)(struct sbn_header *, double *);
+    void (*add_words)(struct sbn_header *, double *, const struct sbn_header *,
+                      const struct sbn_word_range *);
+    bool (*encode)(const struct sbn_header *, const double *, uint64_t *);
 };
 
 /* Wider vectors give the same bits, as each channel is on its own. */
@@ -224,7 +305,19 @@ struct variant {
     {                                                                                              \
         return finish(total, payload);                                                             \
     }                                                                                              \
-    static const struct variant name = {add_##name, combine_##name, finish_##name}
+    TARGET_##name static void add_words_##name(struct sbn_header *total, double *payload,          \
+                                               const struct sbn_header *part,                      \
+                                               const struct sbn_word_range *range)                 \
+    {                                                                                              \
+        add_words(total, payload, part, range);                                                    \
+    }                                                                                              \
+    TARGET_##name static bool encode_##name(const struct sbn_header *total, const double *payload, \
+                                            uint64_t *words)                                       \
+    {                                                                                              \
+        return encode(total, payload, words);                                                      \
+    }                                                                                              \
+    static const struct variant name = {add_##name, combine_##name, finish_##name,                 \
+                                        add_words_##name, encode_##name}
 
 #define TARGET_portable
 DEFINE_VARIANT(portable);
@@ -269,6 +362,27 @@ void sbn_merge_combine(struct sbn_header *total, double *payload, const struct s
 bool sbn_merge_finish(struct sbn_header *total, double *payload)
 {
     return variant->finish(total, payload);
+}
+
+void sbn_merge_add_words(struct sbn_header *total, double *payload,
+                         const struct sbn_header *request, const struct sbn_word_range *range)
+{
+    variant->add_words(total, payload, request, range);
+}
+
+bool sbn_merge_encode(const struct sbn_header *total, const double *payload, uint64_t *words)
+{
+    return variant->encode(total, payload, words);
+}
+
+int sbn_find_non_finite_word(const struct sbn_header *header, const struct sbn_word_range *range)
+{
+    for (uint32_t c = range->first; c < range->end && !adds_nothing(header); c++) {
+        struct sbn_moments pair = decode(range->words, c, 1, header->operation, range->encoding);
+        if (sbn_poison_of(pair.mean, pair.deviations) != 0)
+            return (int)c;
+    }
+    return -1;
 }
 
 int sbn_find_non_finite(const struct sbn_header *header, const double *payload)

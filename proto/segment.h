@@ -5,6 +5,8 @@
  * most one exchange apart. Two request slots, used in turn, therefore hold all that a worker needs
  * to compute any missing reply, and the worker itself holds nothing that matters.
  *
+ * A request is in `requests`, or else in `words`, which proto/words.h explains.
+ *
  * Most of it is never touched, and takes no memory. */
 #pragma once
 
@@ -16,7 +18,7 @@
 #include <stddef.h>
 #include <string.h>
 
-enum { SBN_SEGMENT_MAGIC = 0x47455342, SBN_SEGMENT_VERSION = 2, SBN_MAX_ARRAYS = 3 };
+enum { SBN_SEGMENT_MAGIC = 0x47455342, SBN_SEGMENT_VERSION = 3, SBN_MAX_ARRAYS = 3 };
 enum { SBN_NONCE_SIZE = 16, SBN_INCARNATION_SIZE = 32, SBN_TOPOLOGY_MAX = 1536 * 1024 };
 
 enum sbn_operation {
@@ -45,8 +47,25 @@ struct sbn_header {
 };
 
 struct sbn_slot {
+    uint64_t sequence; /* of the request that it holds */
     struct sbn_header header;
     alignas(128) double payload[SBN_MAX_ARRAYS * SBN_MAX_CHANNELS];
+};
+
+/* A header's words are padded to whole lines of 128 bytes. */
+enum { SBN_WORD_SLOTS = 3, SBN_HEADER_WORDS = 80 };
+
+/* The worker clears all of it. */
+struct sbn_word_slot {
+    alignas(128) uint64_t request[2 * SBN_MAX_CHANNELS]; /* writer: the GPU */
+    /* Writer: the worker. Each channel's mean and variance, or its two sums over the count. */
+    uint64_t reply[2 * SBN_MAX_CHANNELS];
+    uint64_t count;
+};
+
+struct sbn_slot_use {
+    uint64_t sequence; /* 0 if the slot has been cleared since its last reply */
+    uint32_t request_words, reply_words;
 };
 
 /* Whether a kernel may poll for the reply. It would hold up a peer, or NCCL, on the same GPU. */
@@ -73,13 +92,15 @@ struct sbn_segment {
 
     /* Writer: the rank's host, except where a field says GPU. */
     alignas(128) struct {
+        /* A GPU reads these 16 bytes in one trip. */
         uint64_t posted;    /* the host or the GPU, never both at once */
-        uint64_t enqueued;  /* the last exchange that is on its way through a stream */
-        uint64_t rejected;  /* collective calls that ended in a bad argument */
-        uint64_t gpu;       /* a digest of the GPU's UUID, or 0 */
-        uint32_t captured;  /* a CUDA graph may post at any time */
-        uint32_t sleeps;    /* on `wakeups` */
         uint32_t abandoned; /* `abandonment` is set: the group has failed for this rank */
+        uint32_t sleeps;    /* on `wakeups` */
+
+        uint64_t enqueued; /* the last exchange that is on its way through a stream */
+        uint64_t rejected; /* collective calls that ended in a bad argument */
+        uint64_t gpu;      /* a digest of the GPU's UUID, or 0 */
+        uint32_t captured; /* a CUDA graph may post at any time */
 
         /* When and where it last began to poll. Only hints for the worker's own polling. */
         uint64_t waits_since;
@@ -87,6 +108,7 @@ struct sbn_segment {
 
         uint32_t gpu_numa_node; /* plus one; 0 where it is not known */
         uint32_t gpu_wrote_nan; /* the GPU: one of its exchanges has failed */
+        uint64_t gpu_finished;  /* the GPU: the last call that it was asked to signal the end of */
     } rank;
 
     /* Writer: the worker that holds the file's POSIX lock. */
@@ -94,6 +116,7 @@ struct sbn_segment {
         uint64_t replied;
         uint32_t sleeps; /* until the doorbell rings */
         uint32_t gpu_use;
+        struct sbn_slot_use uses[SBN_WORD_SLOTS];
     } worker;
 
     /* A futex. Whoever wakes the rank adds one: the worker, or another thread of the rank. */
@@ -109,16 +132,22 @@ struct sbn_segment {
     struct sbn_slot requests[2]; /* writer: whoever writes `posted` */
     struct sbn_slot reply;       /* writer: the worker */
 
+    struct {
+        alignas(128) uint64_t headers[2][SBN_HEADER_WORDS]; /* writer: the GPU */
+        struct sbn_word_slot slots[SBN_WORD_SLOTS];
+    } words;
+
     /* The nodes' names and addresses, for a coordinator that has lost them. No GPU needs it. */
     uint8_t topology[SBN_TOPOLOGY_MAX];
 };
 
 static_assert(sizeof(struct sbn_header) == 288, "segment layout");
+static_assert(1 + sizeof(struct sbn_header) / 4 <= SBN_HEADER_WORDS, "segment layout");
 static_assert(offsetof(struct sbn_segment, rank) == 128, "segment layout");
 static_assert(offsetof(struct sbn_segment, worker) == 256, "segment layout");
 static_assert(offsetof(struct sbn_segment, recovery) == 512, "segment layout");
 static_assert(offsetof(struct sbn_segment, requests) == 37504, "segment layout");
-static_assert(sizeof(struct sbn_segment) == 6330112, "segment layout");
+static_assert(sizeof(struct sbn_segment) == 12623232, "segment layout");
 
 /* Arrays start on cache lines and follow each other, so that a narrow layer touches few pages. */
 SBN_INLINE size_t sbn_array_offset(uint32_t channels, uint32_t array)

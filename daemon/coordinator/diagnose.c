@@ -70,7 +70,7 @@ static int first_missing_for_good(const struct exchange_state *exchange)
     int leaver = -1;
     for (int rank = 0; rank < exchange->size; rank++) {
         const struct rank_progress *progress = &exchange->ranks[rank];
-        if (progress->posted || !is_gone(progress))
+        if (!is_awaited(progress) || !is_gone(progress))
             continue;
         if (progress->departure != LEFT || progress->abandoned)
             return rank;
@@ -90,8 +90,8 @@ static bool find_departure(const struct exchange_state *exchange, const struct s
     what = progress->abandoned ? "gave up" : what;
     uint64_t done = exchange->sequence - 1;
     begin_with_rank(exchange, rank, SBN_ERR_PEER, failure);
-    sbn_error_append(failure, " %s after %" PRIu64 " exchange%s, but ", what, done,
-                     done == 1 ? "" : "s");
+    sbn_error_append(failure, " %s after %" PRIu64 " exchange%s%s, but ", what, done,
+                     done == 1 ? "" : "s", progress->is_incomplete ? " and part of the next" : "");
     append_waiters(exchange, failure);
     sbn_error_append(failure, " went on to ");
     append_request(failure, request);
@@ -161,7 +161,7 @@ void describe_wait(const struct exchange_state *exchange, const struct sbn_heade
     sbn_error_append(sentence, " (exchange %" PRIu64 ") for ", exchange->sequence);
     struct rank_set unnamed = {0};
     for (int rank = 0, named = 0; rank < exchange->size; rank++) {
-        if (exchange->ranks[rank].posted)
+        if (!is_awaited(&exchange->ranks[rank]))
             continue;
         if (named == MOST_NAMED) {
             rank_set_add(&unnamed, rank);
@@ -170,6 +170,8 @@ void describe_wait(const struct exchange_state *exchange, const struct sbn_heade
         if (named++)
             sbn_error_append(sentence, ", ");
         append_process(sentence, rank, exchange->who[rank].pid, exchange->who[rank].host);
+        if (exchange->ranks[rank].is_incomplete)
+            sbn_error_append(sentence, ", whose GPU has posted only part of its request");
     }
     if (rank_set_count(&unnamed)) {
         sbn_error_append(sentence, " and ");
@@ -184,7 +186,7 @@ static void survey(const struct exchange_state *exchange, struct agreement *agre
         const struct rank_progress *progress = &exchange->ranks[rank];
         if (progress->posted)
             agreement_add(agreement, &progress->request, progress->rejected);
-        else
+        if (is_awaited(progress))
             diagnosis->outcome = OUTCOME_WAIT;
         if (is_waiting(progress))
             diagnosis->waiting_since = MIN(diagnosis->waiting_since, progress->posted_at);

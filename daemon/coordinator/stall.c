@@ -104,7 +104,7 @@ static void show_wait(const struct global_group *group, const struct diagnosis *
         is_reported ? longest->waited_ns : sbn_time_left(now, diagnosis->waiting_since);
     memcpy(&status->request, diagnosis->request, sbn_header_size(diagnosis->request));
     for (int rank = 0; rank < exchange->size; rank++)
-        if (!exchange->ranks[rank].posted)
+        if (is_awaited(&exchange->ranks[rank]))
             rank_set_add(&status->awaited, rank);
     if (is_reported && longest->waited_ns >= SBN_STALL_AFTER) {
         status->stall.status = SBN_ERR_TIMEOUT;

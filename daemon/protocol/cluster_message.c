@@ -66,6 +66,7 @@ static void wire_progress(struct wire *wire, struct rank_progress *rank)
     wire_number(wire, &rank->posted, true);
     wire_field(wire, &rank->rejected);
     if (rank->posted) {
+        wire_number(wire, &rank->is_incomplete, true);
         wire_duration(wire, &rank->posted_at);
         wire_header(wire, &rank->request);
     }

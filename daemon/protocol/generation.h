@@ -48,10 +48,16 @@ struct rank_progress {
     uint8_t abandoned;
     uint8_t out_of_turn; /* it posted a number that it could not have reached */
     uint8_t posted;
+    uint8_t is_incomplete; /* its GPU has posted the header, but not yet all of the payload */
     uint64_t rejected;
     uint64_t posted_at;
     struct sbn_header request; /* a copy, not yet checked */
 };
+
+static inline bool is_awaited(const struct rank_progress *rank)
+{
+    return !rank->posted || rank->is_incomplete;
+}
 
 static inline bool is_gone(const struct rank_progress *rank)
 {

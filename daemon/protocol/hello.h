@@ -7,7 +7,7 @@
 
 /* Daemons work together if their ranges overlap. The version covers the cluster messages, the
  * workers' messages and the schedule. */
-enum { CLUSTER_PROTOCOL_OLDEST = 2, CLUSTER_PROTOCOL_NEWEST = 2, HELLO_MAX = 1024 };
+enum { CLUSTER_PROTOCOL_OLDEST = 3, CLUSTER_PROTOCOL_NEWEST = 3, HELLO_MAX = 1024 };
 
 struct hello {
     uint32_t oldest, newest;

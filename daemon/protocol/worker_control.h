@@ -18,7 +18,7 @@ enum {
     WORKER_FIRST_SEGMENT, /* the others follow, in rank order */
 };
 
-enum { WORKER_CONTROL_VERSION = 4 };
+enum { WORKER_CONTROL_VERSION = 5 };
 
 enum sandbox_mode { SANDBOX_ON, SANDBOX_LOG, SANDBOX_OFF };
 static const char *const sandbox_names[] = {"on", "log", "off"};

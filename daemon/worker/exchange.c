@@ -9,9 +9,18 @@ static void reply(struct exchange *exchange, struct step_result *result)
         exchange->stage = STAGE_INVALID;
         return;
     }
-    if (!sbn_merge_finish(&total->header, total->payload))
-        result->reported = stats_count_non_finite(exchange->local, total->header.operation);
-    local_ranks_reply(exchange->local, total);
+    /* The worker has one thread. */
+    static alignas(64) uint64_t words[2 * SBN_MAX_CHANNELS];
+    struct local_ranks *local = exchange->local;
+    bool is_finite = true;
+    if (local->in_words > 0)
+        is_finite = sbn_merge_encode(&total->header, total->payload, words);
+    /* A GPU that posts words takes the square roots itself. */
+    if (local->in_words < local->size)
+        is_finite = sbn_merge_finish(&total->header, total->payload);
+    if (!is_finite)
+        result->reported = stats_count_non_finite(local, total->header.operation);
+    local_ranks_reply(local, total, words);
     exchange->untimed = result->replied = true;
     exchange->stage = STAGE_GATHERING;
 }
@@ -20,14 +29,13 @@ static sbn_status gather(struct exchange *exchange, struct step_result *result,
                          struct sbn_error *error)
 {
     struct local_ranks *local = exchange->local;
-    bool is_merged = local_ranks_merge(local, exchange->total);
-    result->gathered = local->posted == local->size;
-    if (!result->gathered) {
-        /* A worker that serves GPUs would only spin. */
-        if (local->serves_gpus)
-            local_ranks_prefetch(local);
+    const int incomplete = local->incomplete;
+    const bool is_merged = local_ranks_merge(local, exchange->total);
+    local_ranks_read_ahead(local);
+    result->has_news |= local->incomplete < incomplete;
+    result->gathered = local->posted == local->size && local->incomplete == 0;
+    if (!result->gathered)
         return SBN_OK;
-    }
     if (!is_merged) {
         exchange->stage = STAGE_INVALID;
         return SBN_OK;

@@ -53,6 +53,7 @@ void local_ranks_resume(struct local_ranks *local, uint64_t sequence, bool repla
     for (int rank = 0; rank < local->size; rank++) {
         struct sbn_segment *segment = local->segments[rank];
         local->answered[rank] = sbn_load_seq_cst(&segment->worker.replied) == sequence;
+        sbn_words_clear(segment, sequence);
         sbn_announce_worker_sleep(segment, false);
         /* The last worker may have died between publishing a reply and waking the rank. */
         sbn_wake_rank(segment);
@@ -65,6 +66,27 @@ static void copy_header(struct sbn_header *copy, const struct sbn_header *shared
     /* The compiler must use the copy's length from here on, and not read the rank's again. */
     __asm__ volatile("" ::: "memory");
     memcpy(copy->layer, shared->layer, copy->layer_length % SBN_LAYER_MAX);
+}
+
+/* Returns false if some of it has yet to land. */
+static bool take_header(struct local_ranks *local, int rank)
+{
+    struct sbn_segment *segment = local->segments[rank];
+    struct rank_progress *at = &local->ranks[rank];
+    struct payload_progress *payload = &local->payloads[rank];
+    const struct sbn_slot *slot = sbn_request_slot(segment, local->sequence);
+    *payload = (struct payload_progress){.is_in_words =
+                                             sbn_load_seq_cst(&slot->sequence) != local->sequence};
+    if (!payload->is_in_words) {
+        copy_header(&at->request, &slot->header);
+        return true;
+    }
+    if (!sbn_words_read_header(segment, local->sequence, &at->request, &payload->form))
+        return false;
+    at->is_incomplete = sbn_header_is_valid(&at->request);
+    local->incomplete += at->is_incomplete;
+    local->in_words++;
+    return true;
 }
 
 static bool observe_departure(struct local_ranks *local, int rank)
@@ -95,13 +117,14 @@ static bool observe_post(struct local_ranks *local, int rank, uint64_t now)
         at->out_of_turn = out_of_turn;
         return changed;
     }
+    if (!take_header(local, rank))
+        return false;
     at->posted = true;
     /* The worker may have slept through the post. */
     uint64_t since = sbn_load_seq_cst(&segment->rank.waits_since);
     at->posted_at = since > local->observed_at && since < now ? since : now;
     local->posted++;
     local->last_to_post = rank;
-    copy_header(&at->request, &sbn_request_slot(segment, local->sequence)->header);
     uint64_t gpu = sbn_load_seq_cst(&segment->rank.gpu);
     local->gpus_changed |= gpu != local->gpus[rank];
     local->gpus[rank] = gpu;
@@ -131,24 +154,95 @@ static void begin_total(const struct local_ranks *local, struct partial *total)
     sbn_merge_begin(&total->header, local->agreement.request);
 }
 
-bool local_ranks_merge(struct local_ranks *local, struct partial *total)
+/* Returns whether the next rank has posted a request that agrees with those before it. */
+static bool agree_on_one_more(struct local_ranks *local, struct partial *total)
 {
-    for (; local->merged < local->size; local->merged++) {
-        const struct rank_progress *at = &local->ranks[local->merged];
-        if (!at->posted || !sbn_header_is_valid(&at->request))
-            return false;
-        struct agreement agreement = local->agreement;
-        agreement_add(&agreement, &at->request, at->rejected);
-        if (!agreement_holds(&agreement))
-            return false;
-        local->agreement = agreement;
-        /* Any ranks before this one sit out, and have added nothing. */
-        if (agreement.request == &at->request)
-            begin_total(local, total);
-        sbn_merge_add(&total->header, total->payload, &at->request,
-                      sbn_request_slot(local->segments[local->merged], local->sequence)->payload);
+    const struct rank_progress *at = &local->ranks[local->agreed];
+    if (!at->posted || !sbn_header_is_valid(&at->request))
+        return false;
+    struct agreement agreement = local->agreement;
+    agreement_add(&agreement, &at->request, at->rejected);
+    if (!agreement_holds(&agreement))
+        return false;
+    local->agreement = agreement;
+    /* Any ranks before this one sit out, and have added nothing. */
+    if (agreement.request == &at->request)
+        begin_total(local, total);
+    local->agreed++;
+    return true;
+}
+
+/* Returns whether some more of an incomplete request has landed. */
+static bool take_more_words(struct local_ranks *local, int rank)
+{
+    struct rank_progress *at = &local->ranks[rank];
+    struct payload_progress *payload = &local->payloads[rank];
+    if (!at->is_incomplete || !sbn_words_take_more(local->segments[rank], payload->form,
+                                                   at->request.channels, &payload->landed))
+        return false;
+    if (payload->landed == at->request.channels) {
+        at->is_incomplete = false;
+        at->posted_at = local->observed_at;
+        local->incomplete--;
+        local->last_to_post = rank;
     }
     return true;
+}
+
+/* Up to the last channel that has landed. */
+static struct sbn_word_range words_from(const struct local_ranks *local, int rank, uint32_t first)
+{
+    const struct payload_progress *payload = &local->payloads[rank];
+    return (struct sbn_word_range){local->segments[rank]->words.slots[payload->form.slot].request,
+                                   payload->form.encoding, first, payload->landed};
+}
+
+static const double *plain_payload(const struct local_ranks *local, int rank)
+{
+    return sbn_request_slot(local->segments[rank], local->sequence)->payload;
+}
+
+/* Returns whether the request is complete. It takes a little at a time, so that the next words are
+ * fetched during the arithmetic. */
+static bool merge_words(struct local_ranks *local, struct partial *total)
+{
+    const int rank = local->merged, next = rank + 1;
+    const struct rank_progress *at = &local->ranks[rank];
+    do {
+        const struct sbn_word_range range = words_from(local, rank, local->merged_channels);
+        if (range.first == range.end)
+            continue;
+        if (range.first == 0 && next < local->size && local->ranks[next].is_incomplete)
+            sbn_words_prefetch(local->segments[next], local->payloads[next].form,
+                               at->request.channels);
+        sbn_merge_add_words(&total->header, total->payload, &at->request, &range);
+        local->merged_channels = range.end;
+    } while (take_more_words(local, rank));
+    return !at->is_incomplete;
+}
+
+bool local_ranks_merge(struct local_ranks *local, struct partial *total)
+{
+    for (; local->merged < local->size; local->merged++, local->merged_channels = 0) {
+        const int rank = local->merged;
+        const struct rank_progress *at = &local->ranks[rank];
+        if (local->agreed == rank && !agree_on_one_more(local, total))
+            return false;
+        if (!local->payloads[rank].is_in_words)
+            sbn_merge_add(&total->header, total->payload, &at->request, plain_payload(local, rank));
+        else if (!merge_words(local, total))
+            return false;
+    }
+    return true;
+}
+
+int local_ranks_find_non_finite(const struct local_ranks *local, int rank)
+{
+    const struct sbn_header *request = &local->ranks[rank].request;
+    if (!local->payloads[rank].is_in_words)
+        return sbn_find_non_finite(request, plain_payload(local, rank));
+    const struct sbn_word_range range = words_from(local, rank, 0);
+    return sbn_find_non_finite_word(request, &range);
 }
 
 /* Loads, since processors drop prefetch instructions once a few are outstanding. */
@@ -160,15 +254,30 @@ static void bring_into_cache(const struct sbn_slot *slot, const struct sbn_heade
         (void)*(const volatile double *)&slot->payload[at];
 }
 
-void local_ranks_prefetch(struct local_ranks *local)
+/* Returns whether there was anything to read. */
+static bool read_ahead(struct local_ranks *local, int rank)
 {
-    for (int rank = local->merged; rank < local->size; rank++) {
-        if (local->ranks[rank].posted && !local->is_cached[rank]) {
-            bring_into_cache(sbn_request_slot(local->segments[rank], local->sequence),
-                             &local->ranks[rank].request);
-            local->is_cached[rank] = true;
-            return;
-        }
+    struct payload_progress *payload = &local->payloads[rank];
+    const uint32_t landed = payload->landed;
+    while (take_more_words(local, rank))
+        continue;
+    /* A worker that serves GPUs would only spin. */
+    if (payload->is_in_words || payload->is_cached || !local->serves_gpus)
+        return payload->landed > landed;
+    bring_into_cache(sbn_request_slot(local->segments[rank], local->sequence),
+                     &local->ranks[rank].request);
+    payload->is_cached = true;
+    return true;
+}
+
+void local_ranks_read_ahead(struct local_ranks *local)
+{
+    bool has_read = false;
+    for (int rank = local->agreed; rank < local->size; rank++) {
+        /* A rank that has gone must not be reported as incomplete for want of a look. */
+        const struct rank_progress *at = &local->ranks[rank];
+        if (at->posted && (!has_read || is_gone(at)))
+            has_read |= read_ahead(local, rank);
     }
 }
 
@@ -191,7 +300,8 @@ static void publish_gpu_use(struct local_ranks *local)
     local->gpus_changed = false;
 }
 
-static void reply_to(const struct local_ranks *local, int rank, const struct partial *total)
+static void reply_to(const struct local_ranks *local, int rank, const struct partial *total,
+                     const uint64_t *words)
 {
     /* A rank may be reading a reply that is published. */
     if (local->answered[rank])
@@ -202,12 +312,17 @@ static void reply_to(const struct local_ranks *local, int rank, const struct par
         arrays = MIN(arrays, SBN_VARIANCE);
     memcpy(&segment->reply.header, &total->header, offsetof(struct sbn_header, layer));
     segment->reply.header.layer_length = 0;
-    memcpy(segment->reply.payload, total->payload,
-           sbn_array_offset(total->header.channels, arrays) * sizeof(double));
+    if (local->payloads[rank].is_in_words)
+        sbn_words_reply(segment, local->sequence, local->payloads[rank].form, &total->header,
+                        words);
+    else
+        memcpy(segment->reply.payload, total->payload,
+               sbn_array_offset(total->header.channels, arrays) * sizeof(double));
     sbn_publish_reply(segment, local->sequence);
 }
 
-void local_ranks_reply(struct local_ranks *local, const struct partial *total)
+void local_ranks_reply(struct local_ranks *local, const struct partial *total,
+                       const uint64_t *words)
 {
     /* Before the replies, so that a rank that has its reply finds these up to date. */
     if (local->gpus_changed)
@@ -215,22 +330,24 @@ void local_ranks_reply(struct local_ranks *local, const struct partial *total)
     sbn_store_release(&local->control->worker.exchanges, local->sequence);
 
     /* The rank that came last is likely to hold up the next exchange too. */
-    reply_to(local, local->last_to_post, total);
+    reply_to(local, local->last_to_post, total, words);
     for (int rank = 0; rank < local->size; rank++)
         if (rank != local->last_to_post)
-            reply_to(local, rank, total);
+            reply_to(local, rank, total, words);
 
     /* Only now, since a rank that wakes may take this core. */
     for (int rank = 0; rank < local->size; rank++) {
         sbn_wake_rank(local->segments[rank]);
-        local->answered[rank] = local->is_cached[rank] = false;
+        local->answered[rank] = false;
         local->ranks[rank].posted = false;
     }
     local->rejected = total->rejected;
     local->replays = false;
-    local->posted = local->merged = 0;
+    local->posted = local->in_words = local->agreed = local->merged = 0;
     local->agreement = (struct agreement){0};
     local->sequence++;
+    for (int rank = 0; rank < local->size; rank++)
+        sbn_words_clear(local->segments[rank], local->sequence);
 }
 
 uint64_t layer_hash_of(const struct sbn_header *request)

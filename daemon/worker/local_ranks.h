@@ -4,8 +4,17 @@
 
 #include "daemon/protocol/protocol.h"
 #include "daemon/worker/transport/transport.h"
+#include "proto/words.h"
 
 enum { NO_RANK = -1, ALL_RANKS = -2 };
+
+/* What the worker has of a request, beside its header. */
+struct payload_progress {
+    bool is_in_words;
+    struct sbn_word_form form;
+    uint32_t landed; /* channels, if it is in words */
+    bool is_cached;  /* if it is not */
+};
 
 struct local_ranks {
     struct worker_control *control;
@@ -22,11 +31,14 @@ struct local_ranks {
     uint64_t rejected; /* every rank's count of bad calls at the last exchange */
     uint64_t observed_at;
     int posted, last_to_post;
-    int merged;                 /* the first so many ranks are in the total */
+    int in_words, incomplete;   /* among those that have posted */
+    int agreed;                 /* the first so many ranks */
     struct agreement agreement; /* of those */
+    int merged;                 /* the first so many ranks are in the total */
+    uint32_t merged_channels;   /* and so many channels of the next */
     struct rank_progress ranks[SBN_MAX_NODE_RANKS];
-    bool answered[SBN_MAX_NODE_RANKS];  /* by an earlier worker */
-    bool is_cached[SBN_MAX_NODE_RANKS]; /* its request */
+    bool answered[SBN_MAX_NODE_RANKS]; /* by an earlier worker */
+    struct payload_progress payloads[SBN_MAX_NODE_RANKS];
 };
 
 /* Maps and locks the segments, which must stay open, and puts their reply counters in `control`.
@@ -36,18 +48,24 @@ sbn_status local_ranks_open(struct local_ranks *local, struct worker_control *co
 
 void local_ranks_resume(struct local_ranks *local, uint64_t sequence, bool replays);
 
-/* Brings `ranks` up to date. Returns whether anything has changed. */
+/* Brings `ranks` up to date, but for their payloads. Returns whether anything has changed. */
 bool local_ranks_observe(struct local_ranks *local, uint64_t now);
 
-/* Adds requests to the total in the order of their ranks, up to the first that is missing or
- * malformed, or does not agree. Returns whether it has them all. */
+/* Adds requests to the total in the order of their ranks, up to the first word that is missing, or
+ * the first request that is malformed or does not agree. Returns whether it has them all. */
 bool local_ranks_merge(struct local_ranks *local, struct partial *total);
 
-/* Brings one more request that cannot be merged yet into this core's cache. */
-void local_ranks_prefetch(struct local_ranks *local);
+/* Reads one more request that cannot be merged yet. That brings it into this core's cache, and
+ * shows whether it is complete. */
+void local_ranks_read_ahead(struct local_ranks *local);
 
-/* Replies with the whole group's finished total, and starts the next exchange. */
-void local_ranks_reply(struct local_ranks *local, const struct partial *total);
+/* The lowest channel in which a rank's request holds an infinity or a NaN, or -1. */
+int local_ranks_find_non_finite(const struct local_ranks *local, int rank);
+
+/* Replies with the whole group's total, and starts the next exchange. The total must be finished
+ * unless all ranks have posted words, and `words` must hold it if any has. */
+void local_ranks_reply(struct local_ranks *local, const struct partial *total,
+                       const uint64_t *words);
 
 /* Tells requests apart by their layer and direction. The header must have been checked. */
 uint64_t layer_hash_of(const struct sbn_header *request);

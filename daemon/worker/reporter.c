@@ -30,7 +30,7 @@ static void copy_explanations(struct exchange_report *report, const struct local
         const struct rank_progress *at = &local->ranks[rank];
         if (at->rejected > local->ranks[most_rejected].rejected)
             most_rejected = rank;
-        if (quitter < 0 && at->abandoned && !at->posted)
+        if (quitter < 0 && at->abandoned && is_awaited(at))
             quitter = rank;
     }
     static const struct sbn_error none;

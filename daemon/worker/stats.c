@@ -1,7 +1,5 @@
 #include "daemon/worker/stats.h"
 
-#include "proto/merge.h"
-
 /* Shorter waits are not worth comparing names for. */
 #define COSTLY_FROM (SBN_MILLISECOND / 10)
 
@@ -20,8 +18,7 @@ bool stats_count_non_finite(const struct local_ranks *local, enum sbn_operation 
     struct non_finite *first = &stats->non_finite[operation == SBN_OP_SUMS];
     for (int rank = 0; rank < local->size && !first->sequence; rank++) {
         const struct sbn_header *request = &local->ranks[rank].request;
-        int channel = sbn_find_non_finite(
-            request, sbn_request_slot(local->segments[rank], local->sequence)->payload);
+        int channel = local_ranks_find_non_finite(local, rank);
         if (channel < 0)
             continue;
         first->rank = rank;

@@ -9,3 +9,10 @@
 /* Also visible before this thread's next load. Where each of two sides announces one word and then
  * loads the other's, at least one of them sees the news. */
 #define sbn_store_seq_cst(word, value) __atomic_store_n(word, value, __ATOMIC_SEQ_CST)
+
+/* Keeps later loads behind earlier plain ones. ThreadSanitizer does not know fences. */
+#ifdef __SANITIZE_THREAD__
+#define sbn_acquire_fence() __asm__ volatile("" ::: "memory")
+#else
+#define sbn_acquire_fence() __atomic_thread_fence(__ATOMIC_ACQUIRE)
+#endif

@@ -7,19 +7,43 @@
 #include "proto/segment_file.h"
 #include "tests/fuzz/fuzz.h"
 
-enum { RANKS = 2, TOPOLOGY_BYTES = 96 };
+enum { RANKS = 2, WORDS = 8, TOPOLOGY_BYTES = 96 };
 
 static int files[RANKS];
 static struct worker_control control = {.config = {.nodes = 1, .ranks = RANKS}};
 static struct local_ranks opened;
 
+/* Words come from one byte each, so that missing ones and the exchange's number are easy to hit. */
+static void scribble_words(struct sbn_segment *segment, const uint8_t **data, size_t *size)
+{
+    static const uint64_t likely[] = {0, 1, UINT64_MAX, ~(UINT64_C(0x7ff) << 52)};
+    struct {
+        uint8_t form[2], late_header_word, payload[WORDS], uses[SBN_WORD_SLOTS];
+    } input;
+    take(data, size, &input, sizeof input);
+    const uint64_t sequence = segment->rank.posted;
+    const struct sbn_header *header = &sbn_request_slot(segment, sequence)->header;
+    const struct sbn_word_form form = {input.form[0], input.form[1]};
+    for (uint32_t i = 0; i <= sizeof *header / 4; i++)
+        segment->words.headers[sequence & 1][i] = sbn_header_word(
+            header, header->count, form, i + 1 == input.late_header_word ? 0 : sequence, i);
+    for (int slot = 0; slot < SBN_WORD_SLOTS; slot++) {
+        const uint32_t words = input.uses[slot] == UINT8_MAX ? UINT32_MAX : input.uses[slot];
+        segment->worker.uses[slot] = (struct sbn_slot_use){input.uses[slot] % 4, words, words};
+        for (int i = 0; i < WORDS; i++)
+            segment->words.slots[slot].request[i] = likely[input.payload[i] % 4]
+                                                    << input.payload[i] / 4;
+    }
+}
+
 static void scribble(struct sbn_segment *segment, const uint8_t **data, size_t *size)
 {
     take(data, size, &segment->rank,
-         offsetof(struct sbn_segment, rank.abandoned) + 4 - offsetof(struct sbn_segment, rank));
+         offsetof(struct sbn_segment, rank.captured) + 4 - offsetof(struct sbn_segment, rank));
     take(data, size, &segment->worker.replied, sizeof segment->worker.replied);
     for (int slot = 0; slot < 2; slot++)
-        take(data, size, &segment->requests[slot].header, offsetof(struct sbn_header, layer) + 8);
+        take(data, size, &segment->requests[slot], offsetof(struct sbn_slot, header.layer) + 8);
+    scribble_words(segment, data, size);
 }
 
 static void read_as_the_daemon(const uint8_t **data, size_t *size)
@@ -70,5 +94,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct exchange_state state = {local.sequence, RANKS, who, local.ranks, 0};
     enum outcome outcome = diagnose(&state, 2, &error).outcome;
     HOLDS(exchange.stage != STAGE_INVALID || outcome == OUTCOME_FAIL);
+    /* Nor may it take a request that is half written for a message that the network has lost. */
+    HOLDS(local.incomplete == 0 || outcome != OUTCOME_MERGE);
     return 0;
 }

@@ -72,6 +72,7 @@ void ranks_start_job(int job, int size, const int *placement, int steps)
             steps,
             .client = {100 * job + i + 1, world_rank_count++, send_message, .close = close_client},
             .acts_at = world.now + 3 * world_delay(),
+            .has_gpu = random_below(&world.random, 2),
             .stopwatch = {WORLD_TIMEOUT, .read_at = world.now}};
         EXPECT(!sbn_segment_create(&rank->segment_file, &rank->segment, &rank->error));
         for (int byte = 0; byte < SBN_NONCE_SIZE; byte++)
@@ -89,39 +90,27 @@ static void offer(struct world_rank *rank)
                                         .segment = fcntl(rank->segment_file, F_DUPFD_CLOEXEC, 0)});
 }
 
-/* Each job, rank and exchange has bits of its own, so a total shows what went into it. */
-static double value_of(const struct world_rank *rank, int number, uint64_t sequence)
-{
-    return (double)((sequence << 2 * WORLD_RANKS | 1) << (rank->job * WORLD_RANKS + number));
-}
-
 static void work(struct world_rank *rank)
 {
-    struct sbn_segment *segment = rank->segment;
-    uint64_t posted = segment->rank.posted;
-    if (rank->collected < posted && segment->worker.replied == posted) {
-        double expected = 0;
-        for (int number = 0; number < rank->size; number++)
-            expected += value_of(rank, number, posted);
-        EXPECT(segment->reply.payload[0] == expected || !world.checks_replies);
-        rank->collected = posted;
-        rank->acts_at = world.now + world_delay();
-    } else if (rank->collected < posted) {
-        if (rank->ended)
+    if (rank->collected < rank->begun) {
+        const bool is_posting = rank->gpu.in_flight > 0;
+        if (exchanges_go_on(rank)) {
+            rank->collected = rank->begun;
+            rank->acts_at = world.now + world_delay();
+        } else if (is_posting) {
+            rank->acts_at = world.now + world_delay() / 8;
+        } else if (rank->ended) {
             finish(rank, RANK_FAILED);
-    } else if (posted == (uint64_t)rank->steps && rank->hangs) {
-        return;
-    } else if (posted == (uint64_t)rank->steps) {
+        }
+    } else if (rank->begun < (uint64_t)rank->steps || (rank->hangs && rank->has_gpu)) {
+        bool is_last = rank->begun == (uint64_t)rank->steps;
+        exchanges_begin(rank, rank->has_gpu && (is_last || random_below(&world.random, 4) > 0));
+        rank->acts_at = world.now + 1;
+    } else if (!rank->hangs) {
         rank->state = RANK_LEAVING;
         rank->acts_at = world.now + 1;
         if (rank->ended)
             finish(rank, RANK_DONE);
-    } else {
-        struct sbn_slot *slot = sbn_request_slot(segment, posted + 1);
-        slot->header = (struct sbn_header){.operation = SBN_OP_SUMS, .channels = 1, .arrays = 1};
-        slot->payload[0] = value_of(rank, rank->rank, posted + 1);
-        segment->rank.posted++;
-        rank->acts_at = world.now + 1;
     }
 }
 

@@ -194,6 +194,7 @@ static void a_timeout_counts_only_running_time_and_names_the_absent_rank(void **
                     4);
         EXPECT_TEXT(waiter->error.text, "timed out", "waited 300 s",
                     TEXT("for rank %d (", absent->rank));
+        EXPECT(!strstr(waiter->error.text, "only part of its request") == !absent->has_gpu);
         world_end();
     }
 }

@@ -3,7 +3,7 @@
 #include "daemon/node/process.h"
 #include "daemon/worker/exchange.h"
 #include "proto/segment_file.h"
-#include "tests/model/world.h"
+#include "tests/model/half_replies.h"
 #include "tests/support/expect.h"
 #include "tests/support/partials.h"
 
@@ -208,9 +208,9 @@ static sbn_status set_up(struct process *worker, struct sbn_error *error)
 static sbn_status serve(struct process *worker, struct sbn_error *error)
 {
     struct local_ranks *local = &worker->local;
-    uint64_t before[WORLD_RANKS] = {0};
-    for (int rank = 0; rank < local->size; rank++)
-        before[rank] = local->segments[rank]->worker.replied;
+    struct before_reply before[WORLD_RANKS];
+    if (world.kill_in_next_reply)
+        remember_segments(local, before);
     struct step_result result;
     current = worker;
     if (exchange_step(&worker->exchange, true, world.now, &result, error))
@@ -219,9 +219,7 @@ static sbn_status serve(struct process *worker, struct sbn_error *error)
         worker->has_news = true;
     world_due(result.has_news ? world.now : reporter_deadline(&worker->exchange.reporter, local));
     if (result.replied && world.kill_in_next_reply) {
-        /* It has published the reply to only some ranks. */
-        for (int rank = random_below(&world.random, local->size + 1); rank < local->size; rank++)
-            local->segments[rank]->worker.replied = before[rank];
+        undo_part_of_the_reply(local, before);
         world.kill_in_next_reply = false;
         kill_worker(worker);
     }

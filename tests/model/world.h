@@ -9,7 +9,7 @@
 #include "daemon/node/node.h"
 #include "tests/support/random.h"
 
-enum { WORLD_NODES = 5, WORLD_RANKS = 8 };
+enum { WORLD_NODES = 5, WORLD_RANKS = 8, WORLD_CHANNELS = 5 };
 
 struct world_node {
     struct node node; /* first, so that the one is the other */
@@ -87,9 +87,17 @@ int workers_count(void);
 /* ranks.c */
 enum rank_state { RANK_JOINING, RANK_WORKING, RANK_LEAVING, RANK_DONE, RANK_FAILED, RANK_KILLED };
 
+struct world_gpu {
+    uint32_t slot;
+    int in_flight;
+    struct world_store {
+        uint64_t *word, value;
+    } stores[SBN_HEADER_WORDS + 2 * WORLD_CHANNELS];
+};
+
 struct world_rank {
     int job, rank, size, node;
-    int steps; /* it hangs after them if it `hangs`, and otherwise leaves */
+    int steps; /* then it leaves, or hangs: with a GPU, in the middle of the next */
     enum rank_state state;
     struct sbn_error error;
 
@@ -99,7 +107,9 @@ struct world_rank {
     bool connected, ended, has_asked_to_leave, hangs;
     uint64_t acts_at, suspended_until;
     struct sbn_stopwatch stopwatch;
-    uint64_t collected;
+    uint64_t begun, collected; /* exchanges */
+    bool has_gpu, is_in_words;
+    struct world_gpu gpu;
 };
 
 extern struct world_rank world_ranks[2 * WORLD_RANKS];
@@ -114,3 +124,9 @@ void ranks_step(void);
 void ranks_kill(struct world_rank *rank);
 void ranks_lose_daemon(int node);
 bool ranks_are_finished(void);
+
+/* exchanges.c */
+void exchanges_begin(struct world_rank *rank, bool in_words);
+
+/* Returns whether the rank has the reply. */
+bool exchanges_go_on(struct world_rank *rank);

@@ -119,6 +119,36 @@ static void a_death_is_named_before_the_leaving_that_it_caused(void **state)
                         "but rank 2 went on to forward of layer \"bn\"");
 }
 
+static void a_request_that_is_half_written_is_waited_for_and_named(void **state)
+{
+    begin(2);
+    post(0, "bn", 0);
+    post(1, "bn", 0);
+    exchange.ranks[1].is_incomplete = true;
+    expect_outcome(SBN_SECOND, OUTCOME_WAIT);
+    exchange.expired_ns = 60 * SBN_SECOND;
+    expect_outcome(60 * SBN_SECOND, OUTCOME_FAIL);
+    assert_string_equal(
+        failure.text,
+        "timed out: ranks 0-1 waited 60 s in forward of layer \"bn\" (exchange 8) for "
+        "rank 1 (pid 101 on node-a), whose GPU has posted only part of its request");
+    exchange.ranks[1].departure = DIED;
+    expect_outcome(0, OUTCOME_FAIL);
+    assert_string_equal(
+        failure.text, "rank 1 (pid 101 on node-a) exited or was killed after 7 exchanges and part "
+                      "of the next, but rank 0 went on to forward of layer \"bn\"");
+}
+
+static void a_header_can_disagree_before_its_payload_has_come(void **state)
+{
+    begin(2);
+    post(0, "bn1", 0);
+    post(1, "bn2", 0);
+    exchange.ranks[1].is_incomplete = true;
+    expect_outcome(SBN_SECOND, OUTCOME_FAIL);
+    assert_int_equal(failure.status, SBN_ERR_MISMATCH);
+}
+
 static void a_rejection_counts_only_against_ranks_that_had_fewer(void **state)
 {
     static const struct sbn_error why = {SBN_ERR_ARGUMENT, "bad news"};
@@ -156,6 +186,8 @@ int main(void)
         cmocka_unit_test(a_disagreement_names_every_side),
         cmocka_unit_test(the_odd_rank_out_is_named_among_many_long_names),
         cmocka_unit_test(a_death_is_named_before_the_leaving_that_it_caused),
+        cmocka_unit_test(a_request_that_is_half_written_is_waited_for_and_named),
+        cmocka_unit_test(a_header_can_disagree_before_its_payload_has_come),
         cmocka_unit_test(a_rejection_counts_only_against_ranks_that_had_fewer),
         cmocka_unit_test(one_value_among_ranks_that_sit_out_is_too_few),
     };

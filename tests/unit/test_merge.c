@@ -3,6 +3,7 @@
 #include "tests/support/unit.h"
 
 #include <math.h>
+#include <sys/param.h>
 
 enum { RANKS = 5, CHANNELS = 37 };
 
@@ -93,6 +94,57 @@ static void what_is_not_finite_is_noticed_and_stays_in_its_channel(void **state)
     }
 }
 
+/* As a GPU with wide tensors would post the same request. */
+static void add_as_words(const struct sbn_slot *slot, uint32_t range_length)
+{
+    uint64_t words[2 * CHANNELS];
+    const struct sbn_header *header = &slot->header;
+    for (int c = 0; c < CHANNELS; c++) {
+        const double *at = slot->payload + c;
+        struct sbn_moments moments =
+            sbn_center(at[0], at[sbn_array_offset(CHANNELS, SBN_SUMSQ)],
+                       header->arrays > SBN_SHIFT ? at[sbn_array_offset(CHANNELS, SBN_SHIFT)] : 0,
+                       1 / (double)header->count);
+        words[2 * c] = sbn_encode_double(moments.mean);
+        words[2 * c + 1] = sbn_encode_double(moments.deviations);
+    }
+    struct sbn_word_range range = {words, SBN_ENCODE_DOUBLES, 0, 0};
+    for (; range.first < CHANNELS; range.first = range.end) {
+        range.end = MIN(range.first + range_length, CHANNELS);
+        sbn_merge_add_words(&total.header, total.payload, header, &range);
+    }
+}
+
+static void words_give_the_same_bits_whoever_posts_them_and_however_they_arrive(void **state)
+{
+    static struct sbn_slot wanted;
+    choose(*state);
+    post_all(1);
+    assert_true(merge(1));
+    wanted = total;
+    for (int in_words = 0; in_words < 1 << RANKS; in_words++) {
+        sbn_merge_begin(&total.header, &sbn_request_slot(&segments[0], 1)->header);
+        for (int rank = 0; rank < RANKS; rank++) {
+            const struct sbn_slot *slot = sbn_request_slot(&segments[rank], 1);
+            if (in_words >> rank & 1)
+                add_as_words(slot, 1 + in_words + rank);
+            else
+                sbn_merge_add(&total.header, total.payload, &slot->header, slot->payload);
+        }
+        uint64_t reply[2 * CHANNELS];
+        assert_true(sbn_merge_encode(&total.header, total.payload, reply));
+        assert_int_equal(total.header.count, wanted.header.count);
+        for (int c = 0; c < CHANNELS; c++) {
+            double mean = sbn_decode_double(reply[2 * c]);
+            double variance = sbn_decode_double(reply[2 * c + 1]);
+            assert_true(mean == sbn_array(&wanted, CHANNELS, SBN_MEAN)[c] &&
+                        variance == sbn_array(&wanted, CHANNELS, SBN_VARIANCE)[c]);
+            assert_true(sbn_invstd_of(mean, variance, total.header.eps) ==
+                        sbn_array(&wanted, CHANNELS, SBN_INVSTD)[c]);
+        }
+    }
+}
+
 static void a_lost_reply_can_be_made_again_after_some_ranks_moved_on(void **state)
 {
     for (uint64_t sequence = 1; sequence < 5; sequence++) {
@@ -135,6 +187,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         WITH_EACH_VARIANT(the_bits_never_change),
         WITH_EACH_VARIANT(what_is_not_finite_is_noticed_and_stays_in_its_channel),
+        WITH_EACH_VARIANT(words_give_the_same_bits_whoever_posts_them_and_however_they_arrive),
         cmocka_unit_test(a_lost_reply_can_be_made_again_after_some_ranks_moved_on),
         cmocka_unit_test(headers_out_of_range_are_invalid),
     };

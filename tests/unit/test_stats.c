@@ -63,7 +63,7 @@ static void a_post_that_the_worker_slept_through_keeps_its_own_time(void **state
     const uint64_t given[] = {1500, 900, 7000}, believed[] = {1500, 2000, 2000};
     for (int rank = 0; rank < 3; rank++) {
         segments[rank].rank.waits_since = given[rank];
-        segments[rank].rank.posted = 1;
+        segments[rank].requests[1].sequence = segments[rank].rank.posted = 1;
     }
     local_ranks_observe(&three, 2000);
     for (int rank = 0; rank < 3; rank++)
