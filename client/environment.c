@@ -119,3 +119,14 @@ sbn_status sbn_choose_cpu_variant(const struct sbn_cpu_variant **chosen)
     sbn_store_release(&first, variant);
     return SBN_OK;
 }
+
+sbn_status sbn_choose_cuda_exchange(bool *uses_words)
+{
+    const char *name = sbn_variable("SYNCBN_CUDA_EXCHANGE");
+    *uses_words = name && strcmp(name, "words") == 0;
+    if (name && !*uses_words && strcmp(name, "fenced") != 0)
+        return client_fail(SBN_ERR_ARGUMENT,
+                           "SYNCBN_CUDA_EXCHANGE is \"%s\"; it must be fenced or words",
+                           SBN_PRINTABLE(name));
+    return SBN_OK;
+}

@@ -12,3 +12,6 @@ sbn_status sbn_launch_settings(const char **id, int *rank, int *size);
 
 /* The variant that SYNCBN_CPU names, or the fastest. The first choice stands for the process. */
 sbn_status sbn_choose_cpu_variant(const struct sbn_cpu_variant **chosen);
+
+/* From SYNCBN_CUDA_EXCHANGE, which is read anew each time. */
+sbn_status sbn_choose_cuda_exchange(bool *uses_words);

@@ -220,6 +220,13 @@ SBN_INLINE void sbn_copy_earlier(const struct sbn_layer *layer, int channel)
     sbn_set(dtype, layer->running_variance, channel, variance);
 }
 
+/* The layer's counter before a forward pass. */
+SBN_INLINE int64_t sbn_batches_before(const struct sbn_layer *layer)
+{
+    const int64_t *batches = layer->earlier.batches ? layer->earlier.batches : layer->batches;
+    return batches && !layer->backward ? *batches : 0;
+}
+
 SBN_INLINE bool sbn_counts_batch(const struct sbn_layer *layer, uint64_t total_count)
 {
     return layer->batches && (total_count > 0 || !layer->ignores_empty);

@@ -222,7 +222,7 @@ the_gpu_check_ends_all_that_a_late_part_started_and_goes_on() {
 every_kernel_compiles_for_every_target_without_spills() {
     local report=$build/obj/kernels/cuda/launch.ptxas
     for arch in $CUDA_ARCHS; do
-        test "$(grep -c "Compiling entry function .* for 'sm_$arch'" "$report")" = 50
+        test "$(grep -c "Compiling entry function .* for 'sm_$arch'" "$report")" = 76
     done
     grep 'stack frame' "$report" | sort | uniq -c | awk '{print} END {exit !(NR == 1 && $2 + $6 + $10 == 0)}'
 }
@@ -238,6 +238,15 @@ no_multiply_and_add_can_be_fused_unless_the_source_says_so() {
         grep -q 'mul\.rn\.f64' "$scratch/transforms"
         test "$(grep -c 'fma\.rn\.f64' "$scratch/transforms")" = 0
     done
+}
+
+# Each fence or acquire of the system's scope is a further trip over the bus.
+an_exchange_in_words_has_no_fence_before_its_last_signal() {
+    local ptx=("$build"/obj/kernels/cuda/launch.kept/*.ptx)
+    awk '/\.entry/ {inside = /train_kernel/; kernels += inside}
+         inside && /(membar|fence[.a-z_]*|acquire|release|acq_rel)\.sys/ {found[$1]++; all++}
+         END {for (each in found) print each, found[each]
+              exit !(kernels == 24 && all == 24 && found["st.release.sys.global.u64"] == 24)}' "${ptx[0]}"
 }
 
 the_gpu_check_fails_where_there_is_no_gpu() {
@@ -271,5 +280,6 @@ check the_gpu_check_lists_a_skipped_part_as_not_run
 check the_gpu_check_ends_all_that_a_late_part_started_and_goes_on
 check_with_cuda every_kernel_compiles_for_every_target_without_spills
 check_with_cuda no_multiply_and_add_can_be_fused_unless_the_source_says_so
+check_with_cuda an_exchange_in_words_has_no_fence_before_its_last_signal
 check_with_cuda the_gpu_check_fails_where_there_is_no_gpu
 finish

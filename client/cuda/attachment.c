@@ -1,5 +1,6 @@
 #include "client/cuda/attachment.h"
 
+#include "client/environment.h"
 #include "proto/util/atomic.h"
 
 #include <stdlib.h>
@@ -36,21 +37,25 @@ static uint32_t numa_node_plus_one(int device)
 static sbn_status set_up(struct sbn_gpu *gpu, struct sbn_segment *segment)
 {
     struct cudaDeviceProp properties;
+    size_t shared = gpu->uses_words ? offsetof(struct sbn_segment, topology)
+                                    : offsetof(struct sbn_segment, words);
     if (sbn_cuda_status(cudaGetDeviceProperties(&properties, gpu->device), "query the GPU") ||
         sbn_cuda_driver_load(&gpu->driver, sbn_thread_error()) ||
-        sbn_cuda_status(sbn_cuda_preload(&gpu->overlaps), "load the CUDA kernels") ||
-        sbn_cuda_status(cudaHostRegister(segment, offsetof(struct sbn_segment, topology),
-                                         cudaHostRegisterPortable | cudaHostRegisterMapped),
-                        "register the shared segment with the GPU"))
+        sbn_cuda_status(sbn_cuda_preload(gpu->uses_words, &gpu->overlaps),
+                        "load the CUDA kernels") ||
+        sbn_cuda_status(
+            cudaHostRegister(segment, shared, cudaHostRegisterPortable | cudaHostRegisterMapped),
+            "register the shared segment with the GPU"))
         return SBN_ERR_CUDA;
     gpu->registered = true;
     gpu->multiprocessors = properties.multiProcessorCount;
+    gpu->cache_bytes = properties.l2CacheSize;
     if (sbn_cuda_status(cudaHostGetDevicePointer((void **)&gpu->segment, segment, 0),
                         "map the shared segment into the GPU") ||
         sbn_cuda_status(cudaMalloc((void **)&gpu->workspace, sizeof *gpu->workspace),
                         "allocate the workspace on the GPU") ||
         sbn_cuda_status(clear_workspace(gpu->workspace), "clear the workspace on the GPU") ||
-        sbn_ordering_create(&gpu->ordering) ||
+        sbn_ordering_create(&gpu->ordering, segment, gpu->segment) ||
         sbn_cuda_driver_check(&gpu->driver, gpu->driver.get_context(&gpu->context),
                               "find the CUDA context", sbn_thread_error()))
         return SBN_ERR_CUDA;
@@ -77,10 +82,14 @@ sbn_status sbn_gpu_attach_to(syncbn_group *group, int device)
     if (group->gpu)
         return SBN_OK;
 
+    bool uses_words;
+    if (sbn_choose_cuda_exchange(&uses_words))
+        return SBN_ERR_ARGUMENT;
     struct sbn_gpu *gpu = calloc(1, sizeof *gpu);
     if (!gpu)
         return client_fail(SBN_ERR_SYSTEM, "out of memory for a group's CUDA state");
     gpu->device = device;
+    gpu->uses_words = uses_words;
     if (set_up(gpu, group->segment)) {
         tear_down(gpu, group->segment);
         free(gpu);

@@ -9,7 +9,9 @@
 struct sbn_gpu {
     int device;
     int multiprocessors;
+    int cache_bytes;
     bool overlaps;
+    bool uses_words; /* and not the fenced exchange */
     struct sbn_cuda_driver driver;
     void *context;
     bool registered;

@@ -1,6 +1,6 @@
 /* A layer call on a CUDA stream.
  *
- * Normally the reducing kernel does the exchange itself and the host only enqueues. A kernel that
+ * Normally a kernel does the exchange itself and the host only enqueues. A kernel that
  * polls would hold up a peer on the same GPU, though. So until the worker has said that no peer is
  * there, the kernel only posts, the host waits, and a small kernel collects the reply. */
 #include "client/cuda/attachment.h"
@@ -35,19 +35,16 @@ sbn_status sbn_gpu_admit(syncbn_group *group, const struct sbn_layer *layer, voi
     return sbn_gpu_attach_to(group, device);
 }
 
-static sbn_status launch_transform(const struct sbn_cuda_call *call, cudaStream_t stream)
+static sbn_status launched(cudaError_t result)
 {
-    return sbn_cuda_status(sbn_cuda_transform(call, stream), "launch a CUDA kernel");
+    return sbn_cuda_status(result, "launch a CUDA kernel");
 }
 
-static sbn_status launch_reduce(const struct sbn_cuda_call *call, cudaStream_t stream)
+static sbn_status evaluate(const struct sbn_cuda_call *call, cudaStream_t stream)
 {
-    return sbn_cuda_status(sbn_cuda_reduce(call, stream), "launch a CUDA kernel");
-}
-
-static sbn_status launch_collect(const struct sbn_cuda_call *call, cudaStream_t stream)
-{
-    return sbn_cuda_status(sbn_cuda_collect(call, stream), "launch a CUDA kernel");
+    if (sbn_needs_reduce(&call->layer) && launched(sbn_cuda_reduce(call, stream)))
+        return SBN_ERR_CUDA;
+    return launched(sbn_cuda_transform(call, stream));
 }
 
 static sbn_status evaluate_alone(const struct sbn_layer *layer, cudaStream_t stream)
@@ -58,10 +55,8 @@ static sbn_status evaluate_alone(const struct sbn_layer *layer, cudaStream_t str
             cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device),
             "query the GPU"))
         return SBN_ERR_CUDA;
-    struct sbn_cuda_call call = {.layer = *layer, .multiprocessors = multiprocessors};
-    if (sbn_needs_reduce(layer) && launch_reduce(&call, stream))
-        return SBN_ERR_CUDA;
-    return launch_transform(&call, stream);
+    return evaluate(&(struct sbn_cuda_call){.layer = *layer, .multiprocessors = multiprocessors},
+                    stream);
 }
 
 static void warn_worker(syncbn_group *group, const struct sbn_stream_place *place)
@@ -79,11 +74,40 @@ static void warn_worker(syncbn_group *group, const struct sbn_stream_place *plac
 /* Whatever the wait comes to, the kernels after it find the same in the segment. */
 static sbn_status wait_on_host(syncbn_group *group, const struct sbn_stream_place *place)
 {
-    if (sbn_ordering_end_call(&group->gpu->ordering, place))
+    if (sbn_ordering_end_call(&group->gpu->ordering, place, 0))
         return SBN_ERR_CUDA;
     if (!sbn_drain(group))
         sbn_exchange_await(group, sbn_load_seq_cst(&group->segment->rank.posted));
     return SBN_OK;
+}
+
+static sbn_status train_with_fences(syncbn_group *group, struct sbn_cuda_call *call,
+                                    const struct sbn_stream_place *place)
+{
+    const bool polls = call->collects;
+    call->collects = polls && call->layer.tensors.channels <= SBN_CUDA_NARROW_CHANNELS;
+    if (launched(sbn_cuda_reduce(call, place->stream)) || (!polls && wait_on_host(group, place)) ||
+        (!call->collects && launched(sbn_cuda_collect(call, place->stream))))
+        return SBN_ERR_CUDA;
+    return launched(sbn_cuda_transform(call, place->stream));
+}
+
+/* Sets `signal` if the call gives one. */
+static sbn_status train_with_words(syncbn_group *group, const struct sbn_cuda_call *call,
+                                   const struct sbn_stream_place *place, uint64_t *signal)
+{
+    const uint64_t offered = sbn_ordering_next_signal(&group->gpu->ordering, place);
+    bool is_one_launch = false;
+    if (launched(sbn_cuda_train(call, offered, &is_one_launch, place->stream)))
+        return SBN_ERR_CUDA;
+    if (is_one_launch) {
+        *signal = offered;
+        return SBN_OK;
+    }
+    if (!call->collects &&
+        (wait_on_host(group, place) || launched(sbn_cuda_collect_words(call, place->stream))))
+        return SBN_ERR_CUDA;
+    return launched(sbn_cuda_transform(call, place->stream));
 }
 
 static sbn_status enqueue(syncbn_group *group, const struct sbn_layer_call *described,
@@ -94,26 +118,28 @@ static sbn_status enqueue(syncbn_group *group, const struct sbn_layer_call *desc
     struct sbn_stream_place place;
     if (sbn_locate_stream(stream, &place))
         return SBN_ERR_CUDA;
-    bool polls =
-        place.capturing || sbn_load_seq_cst(&group->segment->worker.gpu_use) == SBN_GPU_EXCLUSIVE;
+    const uint32_t use = sbn_load_seq_cst(&group->segment->worker.gpu_use);
     struct sbn_cuda_call call = {
         .layer = *layer,
         .multiprocessors = gpu->multiprocessors,
+        .cache_bytes = gpu->cache_bytes,
         .workspace = gpu->workspace,
         .overlaps = gpu->overlaps,
         .segment = gpu->segment,
         .request = described->request,
-        .collects = polls && layer->tensors.channels <= SBN_CUDA_NARROW_CHANNELS,
+        .collects = place.capturing || use == SBN_GPU_EXCLUSIVE,
+        .shares_the_gpu = use == SBN_GPU_SHARED,
     };
     if (layer->training)
         warn_worker(group, &place);
 
-    if (sbn_ordering_begin_call(&gpu->ordering, &place) || launch_reduce(&call, stream) ||
-        (layer->training && !polls && wait_on_host(group, &place)) ||
-        (layer->training && !call.collects && launch_collect(&call, stream)) ||
-        launch_transform(&call, stream))
+    uint64_t signal = 0;
+    if (sbn_ordering_begin_call(&gpu->ordering, &place) ||
+        (!layer->training  ? evaluate(&call, stream)
+         : gpu->uses_words ? train_with_words(group, &call, &place, &signal)
+                           : train_with_fences(group, &call, &place)))
         return SBN_ERR_CUDA;
-    return sbn_ordering_end_call(&gpu->ordering, &place);
+    return sbn_ordering_end_call(&gpu->ordering, &place, signal);
 }
 
 sbn_status sbn_gpu_run(syncbn_group *group, const struct sbn_layer_call *call, void *stream)

@@ -1,5 +1,8 @@
 #include "client/cuda/ordering.h"
 
+#include "kernels/cuda/launch.h"
+#include "proto/util/atomic.h"
+
 /* CUDA 13 added an argument. */
 #if CUDART_VERSION >= 13000
 #define NO_EDGE_DATA NULL,
@@ -23,8 +26,11 @@ static sbn_status create_event(cudaEvent_t *event)
                            "create a CUDA event");
 }
 
-sbn_status sbn_ordering_create(struct sbn_ordering *ordering)
+sbn_status sbn_ordering_create(struct sbn_ordering *ordering, const struct sbn_segment *on_host,
+                               const struct sbn_segment *on_device)
 {
+    ordering->on_host = on_host;
+    ordering->on_device = on_device;
     if (create_event(&ordering->queued.event) || create_event(&ordering->captured.event))
         return SBN_ERR_CUDA;
     return create_event(&ordering->replayed);
@@ -48,6 +54,12 @@ static const struct sbn_stream_mark *predecessor(const struct sbn_ordering *orde
     return mark->set && (!place->capturing || mark->place.capture == place->capture) ? mark : NULL;
 }
 
+uint64_t sbn_ordering_next_signal(struct sbn_ordering *ordering,
+                                  const struct sbn_stream_place *place)
+{
+    return place->capturing ? 0 : ++ordering->signals;
+}
+
 sbn_status sbn_ordering_begin_call(struct sbn_ordering *ordering,
                                    const struct sbn_stream_place *place)
 {
@@ -56,7 +68,9 @@ sbn_status sbn_ordering_begin_call(struct sbn_ordering *ordering,
         (last->place.stream == place->stream && (place->stream != cudaStreamPerThread ||
                                                  pthread_equal(last->place.thread, place->thread))))
         return SBN_OK;
-    return sbn_cuda_status(cudaStreamWaitEvent(place->stream, last->event, 0),
+    return sbn_cuda_status(last->signal
+                               ? sbn_cuda_follow(ordering->on_device, last->signal, place->stream)
+                               : cudaStreamWaitEvent(place->stream, last->event, 0),
                            "order two CUDA streams");
 }
 
@@ -83,7 +97,7 @@ static cudaError_t move_record_node(struct sbn_ordering *ordering,
 }
 
 sbn_status sbn_ordering_end_call(struct sbn_ordering *ordering,
-                                 const struct sbn_stream_place *place)
+                                 const struct sbn_stream_place *place, uint64_t signal)
 {
     if (place->capturing &&
         sbn_cuda_status(move_record_node(ordering, place), "add an event to the CUDA graph"))
@@ -91,15 +105,22 @@ sbn_status sbn_ordering_end_call(struct sbn_ordering *ordering,
     struct sbn_stream_mark *mark = place->capturing ? &ordering->captured : &ordering->queued;
     mark->set = true;
     mark->place = *place;
-    return sbn_cuda_status(cudaEventRecord(mark->event, place->stream), "record a CUDA event");
+    mark->signal = signal;
+    return signal ? SBN_OK
+                  : sbn_cuda_status(cudaEventRecord(mark->event, place->stream),
+                                    "record a CUDA event");
 }
 
 sbn_status sbn_ordering_query(struct sbn_ordering *ordering, bool *busy)
 {
     enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     cudaThreadExchangeStreamCaptureMode(&mode);
+    /* After a signal the event is an old one, but it still tells of a fault on the GPU. */
     cudaError_t result =
         ordering->queued.set ? cudaEventQuery(ordering->queued.event) : cudaSuccess;
+    if (result == cudaSuccess &&
+        sbn_load_seq_cst(&ordering->on_host->rank.gpu_finished) < ordering->queued.signal)
+        result = cudaErrorNotReady;
     ordering->queued.set = result != cudaSuccess;
     if (result == cudaSuccess && ordering->captured.set)
         result = cudaEventQuery(ordering->replayed);

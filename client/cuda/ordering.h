@@ -1,8 +1,12 @@
 /* The order of a group's calls among streams and graphs. One call at a time may use the workspace
- * and the segment, and the host must be able to wait for these calls and for nothing else. */
+ * and the segment, and the host must be able to wait for these calls and for nothing else.
+ *
+ * A call's end is marked by an event, or by a signal that its kernel stores in the segment. The
+ * signal costs the host nothing, but only a call of one launch, outside a capture, can give it. */
 #pragma once
 
 #include "client/cuda/status.h"
+#include "proto/segment.h"
 
 #include <pthread.h>
 #include <stdbool.h>
@@ -19,11 +23,14 @@ struct sbn_stream_place {
 struct sbn_stream_mark {
     bool set;
     struct sbn_stream_place place;
+    uint64_t signal; /* or 0, if the call has recorded `event` */
     cudaEvent_t event;
 };
 
 struct sbn_ordering {
     struct sbn_stream_mark queued, captured;
+    const struct sbn_segment *on_host, *on_device;
+    uint64_t signals; /* given out so far */
 
     /* A replay may go to any stream, with no word to the library. So each graph has one node that
      * records this event, after the group's last kernel there. */
@@ -35,14 +42,19 @@ sbn_status sbn_locate_stream(cudaStream_t stream, struct sbn_stream_place *place
 
 /* The rest needs the group's context to be current. `ordering` starts as zeros, and is destroyed
  * even if this fails. */
-sbn_status sbn_ordering_create(struct sbn_ordering *ordering);
+sbn_status sbn_ordering_create(struct sbn_ordering *ordering, const struct sbn_segment *on_host,
+                               const struct sbn_segment *on_device);
 void sbn_ordering_destroy(struct sbn_ordering *ordering);
 
-/* Before a call's first kernel, and after its last. */
+/* The signal for the next call's kernel, or 0 if it cannot give one. */
+uint64_t sbn_ordering_next_signal(struct sbn_ordering *ordering,
+                                  const struct sbn_stream_place *place);
+
+/* Before a call's first kernel, and after its last. `signal` is the one that it gives, or 0. */
 sbn_status sbn_ordering_begin_call(struct sbn_ordering *ordering,
                                    const struct sbn_stream_place *place);
 sbn_status sbn_ordering_end_call(struct sbn_ordering *ordering,
-                                 const struct sbn_stream_place *place);
+                                 const struct sbn_stream_place *place, uint64_t signal);
 
 /* Whether calls or replays are still queued or running. It does not wait, or spoil a capture. */
 sbn_status sbn_ordering_query(struct sbn_ordering *ordering, bool *busy);

@@ -131,6 +131,7 @@ __device__ inline void sum_gradients(const sbn_layer &layer, W walk, Share share
         for_each_lane<W::kSlots>([&](int slot) { results.at(slot) = {}; });
         share();
         for_each_lane<W::kSlots>([&](int slot) { forward[slot] = columns[walk.column_of(slot)]; });
+        return true;
     };
     auto use = [&](const Inputs<W, true> &inputs) {
         float terms[W::kLanes];
@@ -178,6 +179,6 @@ __device__ inline void sum_in_fp64(const sbn_layer &layer, W walk, const double 
         });
     };
     for_each_input<kInFlight, kBackward>(
-        walk, [] {}, use, [] {});
+        walk, [] { return true; }, use, [] {});
     for_each_lane<W::kSlots>([&](int slot) { results.at(slot) = sums[slot]; });
 }

@@ -89,16 +89,23 @@ struct Inputs {
     }
 };
 
+// Backward has three inputs. In fp64 it also calls functions, which take many of the registers.
+template <typename Real, bool kBackward>
+constexpr int kPacksInFlight = SBN_CUDA_PACKS_IN_FLIGHT / (!kBackward          ? 1
+                                                           : sizeof(Real) == 4 ? 2
+                                                                               : 4);
+
 // Calls use(inputs) for each place of the walk, kPacks at a time and then end_batch(). It may add
 // places outside the tensor. The first loads are in flight during prepare(), which every thread
-// calls.
+// calls. If that returns false, so does this at once.
 template <int kPacks, bool kBackward, typename W, typename Prepare, typename Use, typename EndBatch>
-__device__ inline void for_each_input(W &walk, Prepare prepare, Use use, EndBatch end_batch)
+__device__ inline bool for_each_input(W &walk, Prepare prepare, Use use, EndBatch end_batch)
 {
     Inputs<W, kBackward> batch[kPacks];
     auto load = [&] { for_each_lane<kPacks>([&](int i) { batch[i].load(walk); }); };
     load();
-    prepare();
+    if (!prepare())
+        return false;
 #pragma unroll 1
     while (true) {
         if (walk.is_masked()) {
@@ -108,7 +115,7 @@ __device__ inline void for_each_input(W &walk, Prepare prepare, Use use, EndBatc
         for_each_lane<kPacks>([&](int i) { use(batch[i]); });
         end_batch();
         if (walk.done())
-            return;
+            return true;
         load();
     }
 }

@@ -1,7 +1,7 @@
 #include "kernels/cuda/launch.h"
 
 #include "kernels/cuda/reduce.cuh"
-#include "kernels/cuda/transform.cuh"
+#include "kernels/cuda/train.cuh"
 
 #include <cuda_runtime.h>
 #include <initializer_list>
@@ -14,6 +14,7 @@ using Kernel = void (*)(sbn_cuda_call);
 // Indexed by whether the call is backward.
 struct Kernels {
     Kernel reduce[2], transform[2];
+    void (*train[2])(Passes);
 };
 
 template <sbn_dtype kDtype, sbn_arrangement kArrangement>
@@ -21,7 +22,8 @@ Kernels kernels_of()
 {
     return {{reduce_kernel<kDtype, kArrangement, false>, reduce_kernel<kDtype, kArrangement, true>},
             {transform_kernel<kDtype, kArrangement, false>,
-             transform_kernel<kDtype, kArrangement, true>}};
+             transform_kernel<kDtype, kArrangement, true>},
+            {train_kernel<kDtype, kArrangement, false>, train_kernel<kDtype, kArrangement, true>}};
 }
 
 template <sbn_dtype kDtype>
@@ -52,38 +54,79 @@ Kernels kernels_for(const sbn_cuda_call *call)
     return kernels_of(call->layer.tensors.dtype, call->plan.arrangement);
 }
 
-cudaError_t launch(Kernel kernel, int blocks, const sbn_cuda_call *call, cudaStream_t stream,
-                   int threads = SBN_CUDA_THREADS)
+template <typename Argument>
+cudaError_t launch(void (*kernel)(Argument), int blocks, const Argument &argument, bool overlaps,
+                   cudaStream_t stream, int threads = SBN_CUDA_THREADS)
 {
     cudaLaunchAttribute early = {};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), 0,
-                                       stream,       &early,        call->overlaps};
-    return cudaLaunchKernelEx(&config, kernel, *call);
+    const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), 0, stream, &early, overlaps};
+    return cudaLaunchKernelEx(&config, kernel, argument);
+}
+
+cudaError_t launch(Kernel kernel, int blocks, const sbn_cuda_call &call, cudaStream_t stream,
+                   int threads = SBN_CUDA_THREADS)
+{
+    return launch(kernel, blocks, call, call.overlaps, stream, threads);
+}
+
+// Makes a copy of a call that of its reduction, but for the plan. A mask is counted here.
+cudaError_t prepare_reduction(sbn_cuda_call &call, cudaStream_t stream)
+{
+    sbn_layer &layer = call.layer;
+    sbn_tensors &tensors = layer.tensors;
+    // The reduction reads no residual, and writes no tensor but a gated gradient.
+    if (!sbn_can_gate_once(&layer))
+        tensors.views[SBN_GATED].data = nullptr;
+    if (layer.backward)
+        return cudaSuccess;
+    tensors.views[SBN_ADDEND].data = nullptr;
+    if (layer.saved_valid) {
+        constexpr int64_t kPerBlock = (int64_t)SBN_CUDA_THREADS * kPositionsInFlight;
+        const int64_t blocks = (tensors.count + kPerBlock - 1) / kPerBlock;
+        const int most = SBN_CUDA_THREADS;
+        return launch(count_kernel, blocks < most ? (int)blocks : most, call, stream);
+    }
+    if (tensors.count > 0)
+        call.probes = sbn_choose_probes(&tensors);
+    return cudaSuccess;
+}
+
+// The same, for its transform.
+void prepare_transform(sbn_cuda_call &call)
+{
+    call.is_gated = sbn_can_gate_once(&call.layer);
+    if (call.is_gated)
+        call.layer = sbn_after_gating(&call.layer);
 }
 
 } // namespace
 
-cudaError_t sbn_cuda_preload(bool *overlaps)
+cudaError_t sbn_cuda_preload(bool with_words, bool *overlaps)
 {
     cudaFuncAttributes attributes = {};
     int driver = 0;
     cudaError_t result = cudaDriverGetVersion(&driver);
-    for (Kernel kernel : {collect_kernel, count_kernel})
+    auto load = [&](auto kernel) {
         if (result == cudaSuccess)
             result = cudaFuncGetAttributes(&attributes, kernel);
+    };
+    for (Kernel kernel : {collect_kernel, collect_words_kernel, count_kernel})
+        load(kernel);
+    load(follow_kernel);
     // Older code does not wait for the kernel before it, and older drivers cannot capture such a
     // launch.
     *overlaps = attributes.ptxVersion >= 90 && driver >= 12030;
     for (int dtype = SBN_FLOAT32; dtype <= SBN_BFLOAT16; dtype++) {
         for (int arrangement = SBN_PLANES; arrangement <= SBN_STRIDED; arrangement++) {
-            Kernels kernels = kernels_of(dtype, arrangement);
-            const Kernel all[] = {kernels.reduce[0], kernels.reduce[1], kernels.transform[0],
-                                  kernels.transform[1]};
-            for (Kernel kernel : all)
-                if (result == cudaSuccess)
-                    result = cudaFuncGetAttributes(&attributes, kernel);
+            const Kernels kernels = kernels_of(dtype, arrangement);
+            for (const bool backward : {false, true}) {
+                load(kernels.reduce[backward]);
+                load(kernels.transform[backward]);
+                if (with_words)
+                    load(kernels.train[backward]);
+            }
         }
     }
     return result;
@@ -92,42 +135,26 @@ cudaError_t sbn_cuda_preload(bool *overlaps)
 cudaError_t sbn_cuda_reduce(const sbn_cuda_call *call, cudaStream_t stream)
 {
     sbn_cuda_call own = *call;
-    sbn_tensors &tensors = own.layer.tensors;
-    // The reduction reads no residual, and writes no tensor but a gated gradient.
-    if (!own.layer.backward)
-        tensors.views[SBN_ADDEND].data = nullptr;
-    if (!sbn_can_gate_once(&call->layer))
-        tensors.views[SBN_GATED].data = nullptr;
-    if (!own.layer.backward && own.layer.saved_valid) {
-        constexpr int64_t kPerBlock = (int64_t)SBN_CUDA_THREADS * kPositionsInFlight;
-        const int64_t blocks = (tensors.count + kPerBlock - 1) / kPerBlock;
-        const int most = SBN_CUDA_THREADS;
-        if (cudaError_t error =
-                launch(count_kernel, blocks < most ? (int)blocks : most, &own, stream))
-            return error;
-    } else if (!own.layer.backward && tensors.count > 0) {
-        own.probes = sbn_choose_probes(&tensors);
-    }
+    if (cudaError_t error = prepare_reduction(own, stream))
+        return error;
     own.plan = sbn_cuda_make_plan(&own.layer, own.multiprocessors,
                                   own.workspace ? SBN_CUDA_REDUCE : SBN_CUDA_REDUCE_UNSPLIT);
     int blocks = own.plan.tiles * own.plan.splits + own.layer.training;
-    return launch(kernels_for(&own).reduce[own.layer.backward], blocks, &own, stream);
+    return launch(kernels_for(&own).reduce[own.layer.backward], blocks, own, stream);
 }
 
 cudaError_t sbn_cuda_collect(const sbn_cuda_call *call, cudaStream_t stream)
 {
     constexpr int kThreads = 128, kMostBlocks = 16;
     int blocks = (call->layer.tensors.channels + kThreads - 1) / kThreads;
-    return launch(collect_kernel, blocks < kMostBlocks ? blocks : kMostBlocks, call, stream,
+    return launch(collect_kernel, blocks < kMostBlocks ? blocks : kMostBlocks, *call, stream,
                   kThreads);
 }
 
 cudaError_t sbn_cuda_transform(const sbn_cuda_call *call, cudaStream_t stream)
 {
     sbn_cuda_call own = *call;
-    own.is_gated = sbn_can_gate_once(&call->layer);
-    if (own.is_gated)
-        own.layer = sbn_after_gating(&call->layer);
+    prepare_transform(own);
     own.plan = sbn_cuda_make_plan(&own.layer, own.multiprocessors, SBN_CUDA_TRANSFORM);
     if (!sbn_result_has_x(&own.layer) && !sbn_recomputes(&own.layer))
         own.layer.tensors.views[SBN_X].data = nullptr;
@@ -136,5 +163,34 @@ cudaError_t sbn_cuda_transform(const sbn_cuda_call *call, cudaStream_t stream)
         blocks += own.plan.tiles * own.plan.splits;
     if (blocks == 0)
         return cudaSuccess;
-    return launch(kernels_for(&own).transform[own.layer.backward], blocks, &own, stream);
+    return launch(kernels_for(&own).transform[own.layer.backward], blocks, own, stream);
+}
+
+cudaError_t sbn_cuda_train(const sbn_cuda_call *call, uint64_t signal, bool *is_one_launch,
+                           cudaStream_t stream)
+{
+    Passes passes = {*call, *call, false, signal};
+    sbn_cuda_call &reduce = passes.reduce;
+    // A call that waits on the host takes this plan too, and so has the same bits.
+    const bool fits = sbn_cuda_plan_one_launch(&call->layer, call->multiprocessors,
+                                               call->cache_bytes, &reduce.plan);
+    if (cudaError_t error = prepare_reduction(reduce, stream))
+        return error;
+    if (!fits)
+        reduce.plan = sbn_cuda_make_plan(&reduce.layer, call->multiprocessors, SBN_CUDA_REDUCE);
+    *is_one_launch = passes.is_one_launch = fits && call->collects && !call->shares_the_gpu;
+    prepare_transform(passes.transform);
+    passes.transform.plan = reduce.plan;
+    return launch(kernels_for(&reduce).train[call->layer.backward],
+                  1 + reduce.plan.tiles * reduce.plan.splits, passes, call->overlaps, stream);
+}
+
+cudaError_t sbn_cuda_collect_words(const sbn_cuda_call *call, cudaStream_t stream)
+{
+    return launch(collect_words_kernel, 1, *call, stream);
+}
+
+cudaError_t sbn_cuda_follow(const sbn_segment *segment, uint64_t signal, cudaStream_t stream)
+{
+    return launch(follow_kernel, 1, Signal{&segment->rank.gpu_finished, signal}, false, stream, 1);
 }

@@ -26,15 +26,15 @@ static int choose_splits(const struct sbn_tensors *tensors, struct goal goal, in
 {
     /* Adding up the splits takes longer than a second batch of loads. */
     if (goal.pass == SBN_CUDA_REDUCE_UNSPLIT || tiles > SBN_CUDA_MAX_SPLIT_TILES ||
-        (goal.pass == SBN_CUDA_REDUCE && packs_per_thread <= 2 * SBN_CUDA_PACKS_IN_FLIGHT))
+        (goal.pass != SBN_CUDA_TRANSFORM && packs_per_thread <= 2 * SBN_CUDA_PACKS_IN_FLIGHT))
         return 1;
     int64_t most = goal.pass == SBN_CUDA_TRANSFORM
                        ? divide_up(packs_per_thread, SBN_CUDA_PACKS_IN_FLIGHT / 2)
                        : MIN(divide_up(packs_per_thread, SBN_CUDA_PACKS_IN_FLIGHT),
                              SBN_CUDA_MAX_PARTIAL_SUMS / tensors->channels);
-    int best = 1;
+    int most_waves = goal.pass == SBN_CUDA_BOTH_PASSES ? 1 : MOST_WAVES, best = 1;
     double best_fill = 0;
-    for (int waves = 1; waves <= MOST_WAVES && best_fill < 0.85; waves++) {
+    for (int waves = 1; waves <= most_waves && best_fill < 0.85; waves++) {
         int splits = (int)MIN(waves * goal.resident / tiles, most);
         double fill = (double)tiles * splits / (waves * goal.resident);
         if (fill > best_fill) {
@@ -140,6 +140,9 @@ static struct sbn_cuda_plan plan_planes(const struct sbn_tensors *tensors, struc
     while (plan.team > 1 && packs / plan.team < SBN_CUDA_PACKS_IN_FLIGHT &&
            tensors->channels * plan.team / SBN_CUDA_THREADS >= 2 * goal.resident)
         plan.team /= 2;
+    while (plan.team > 1 && goal.pass == SBN_CUDA_BOTH_PASSES &&
+           divide_up(tensors->channels, SBN_CUDA_THREADS / plan.team) > goal.resident)
+        plan.team /= 2;
 
     plan.members = plan.team;
     plan.tile_columns = plan.tile_channels = SBN_CUDA_THREADS / plan.team;
@@ -234,7 +237,7 @@ struct sbn_cuda_plan sbn_cuda_make_plan(const struct sbn_layer *layer, int multi
                                         enum sbn_cuda_pass pass)
 {
     const struct sbn_tensors *tensors = &layer->tensors;
-    int update_blocks = count_update_blocks(layer);
+    int update_blocks = pass == SBN_CUDA_BOTH_PASSES ? 0 : count_update_blocks(layer);
     struct goal goal = {pass, SBN_CUDA_PACK_BYTES / sbn_dtype_size(tensors->dtype),
                         count_resident(layer, multiprocessors, update_blocks)};
     struct sbn_cuda_plan plan = plan_tiles(tensors, goal);
@@ -247,4 +250,23 @@ struct sbn_cuda_plan sbn_cuda_make_plan(const struct sbn_layer *layer, int multi
     plan.per_run = reciprocal_of(plan.run);
     plan.per_tile_channels = reciprocal_of(plan.tile_channels);
     return plan;
+}
+
+static int64_t count_bytes_read_twice(const struct sbn_layer *layer)
+{
+    const struct sbn_tensors *tensors = &layer->tensors;
+    bool reads_the_gate = tensors->views[SBN_GATE].data && !sbn_can_gate_once(layer);
+    int count = layer->backward ? 2 + reads_the_gate : 1;
+    return tensors->count * tensors->channels * sbn_dtype_size(tensors->dtype) * count;
+}
+
+bool sbn_cuda_plan_one_launch(const struct sbn_layer *layer, int multiprocessors, int cache_bytes,
+                              struct sbn_cuda_plan *plan)
+{
+    if (layer->tensors.channels > SBN_CUDA_MAX_RELAYED_CHANNELS ||
+        count_bytes_read_twice(layer) > cache_bytes)
+        return false;
+    *plan = sbn_cuda_make_plan(layer, multiprocessors, SBN_CUDA_BOTH_PASSES);
+    return plan->tiles * plan->splits <=
+           MIN(count_resident(layer, multiprocessors, 0), SBN_CUDA_MAX_WAITING_BLOCKS);
 }

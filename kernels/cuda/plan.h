@@ -19,12 +19,18 @@ enum {
     /* What the workspace has room for, when tiles are split. */
     SBN_CUDA_MAX_SPLIT_TILES = 2048,
     SBN_CUDA_MAX_PARTIAL_SUMS = 131072,
+    /* The same, for a call in one launch. */
+    SBN_CUDA_MAX_RELAYED_CHANNELS = 8192,
+    SBN_CUDA_MAX_WAITING_BLOCKS = 1024,
+    /* In a long wait, such a call keeps a block for every so many multiprocessors. */
+    SBN_CUDA_PATIENT_SHARE = 8,
 };
 
 enum sbn_cuda_pass {
     SBN_CUDA_REDUCE,
     SBN_CUDA_REDUCE_UNSPLIT, /* there is no workspace */
     SBN_CUDA_TRANSFORM,
+    SBN_CUDA_BOTH_PASSES, /* in one wave, if it can */
 };
 
 struct sbn_cuda_distance {
@@ -56,6 +62,11 @@ struct sbn_cuda_plan {
 
 struct sbn_cuda_plan sbn_cuda_make_plan(const struct sbn_layer *layer, int multiprocessors,
                                         enum sbn_cuda_pass pass);
+
+/* Plans both passes of a training call for one launch. Returns false if the tensors would not stay
+ * in a cache of that size between them, or the blocks cannot all run at once. */
+bool sbn_cuda_plan_one_launch(const struct sbn_layer *layer, int multiprocessors, int cache_bytes,
+                              struct sbn_cuda_plan *plan);
 
 /* Exact while (dividend + 1) * divisor is at most 2^32. */
 SBN_INLINE int sbn_cuda_divide(int dividend, struct sbn_cuda_reciprocal reciprocal)

@@ -3,6 +3,54 @@
 
 #include <stdint.h>
 
+// Accesses that go to memory each time, and order nothing.
+template <typename T>
+__device__ inline T load_fresh(const T *word)
+{
+    return *static_cast<const volatile T *>(word);
+}
+
+template <typename T>
+__device__ inline void store_fresh(T *word, T value)
+{
+    *static_cast<volatile T *>(word) = value;
+}
+
+// The same, for the words of proto/words.h. A pair is one access, but only each word is atomic.
+struct alignas(16) WordPair {
+    uint64_t first, second;
+};
+
+__device__ inline uint64_t load_word(const uint64_t *word)
+{
+    uint64_t value;
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+__device__ inline WordPair load_pair(const uint64_t *words)
+{
+    WordPair pair;
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(pair.first), "=l"(pair.second)
+                 : "l"(words)
+                 : "memory");
+    return pair;
+}
+
+__device__ inline void store_word(uint64_t *word, uint64_t value)
+{
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
+}
+
+__device__ inline void store_pair(uint64_t *words, WordPair pair)
+{
+    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};"
+                 :
+                 : "l"(words), "l"(pair.first), "l"(pair.second)
+                 : "memory");
+}
+
 // Later loads by this block, after a barrier, see all that the writer wrote before this word.
 __device__ inline uint64_t load_acquire_system(const uint64_t *word)
 {
@@ -40,6 +88,17 @@ __device__ inline unsigned take_ticket(unsigned *tickets, unsigned last)
                  : "l"(tickets), "r"(last)
                  : "memory");
     return ticket;
+}
+
+// It counts in the same way, but orders nothing and does not wait.
+__device__ inline void count_up_to(unsigned *counter, unsigned last)
+{
+    asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" : : "l"(counter), "r"(last) : "memory");
+}
+
+__device__ inline void prefetch(const void *address)
+{
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }
 
 // Each is one instruction, within two units in the last place, and takes a subnormal for zero.

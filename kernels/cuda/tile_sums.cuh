@@ -6,13 +6,14 @@
 #include "kernels/cuda/mask.cuh"
 
 // For the whole block, which may have one at a time.
-template <sbn_dtype kDtype, sbn_arrangement kArrangement, bool kBackward>
+template <sbn_dtype kDtype, sbn_arrangement kArrangement, bool kBackward, typename Spare = char>
 class TileSums
 {
     using W = Walk<kDtype, kArrangement>;
     using Real = typename W::Real;
 
 public:
+    static constexpr bool kIsBackward = kBackward;
     const Team team;
 
     // The probes are loaded here, and not used until the tensor has been read.
@@ -22,6 +23,12 @@ public:
                                      ? Probes{}
                                      : load_probes(tile.first_channel + team.channel))
     {
+    }
+
+    // Shared memory for other work, from the first barrier after add_up().
+    __device__ static Spare &spare()
+    {
+        return shared().spare;
     }
 
     // As sbn_shift, for the team's channel.
@@ -62,6 +69,7 @@ private:
             Members<ThreadMoments, W> moments;
             Members<ThreadSums, W> narrow;
             Members<Sums<double>, W> wide;
+            Spare spare;
         };
     };
 
@@ -155,7 +163,7 @@ private:
         share_centers();
         if constexpr (kDtype == SBN_FLOAT64)
             with_walk<kDtype, kArrangement>(call, tile, [&](auto walk) {
-                sum_in_fp64<SBN_CUDA_PACKS_IN_FLIGHT / (kBackward ? 2 : 1), kBackward>(
+                sum_in_fp64<kPacksInFlight<Real, kBackward>, kBackward>(
                     call.layer, walk, shared().centers, shared().forward, shared().wide);
             });
         else

@@ -1,46 +1,76 @@
-// The transforming kernel: normalize, or the input gradient.
+// The transform: normalize, or the input gradient.
 #pragma once
 
 #include "kernels/cuda/inputs.cuh"
 
-__device__ inline double reply_of(const sbn_cuda_call &call, int array, int channel)
+// The reply as an earlier kernel has left it in device memory, or none in eval.
+class StoredReply
 {
-    return call.workspace->payload[sbn_array_offset(call.request.channels, array) + channel];
-}
+public:
+    __device__ explicit StoredReply(const sbn_cuda_call &call) : call(call) {}
 
-__device__ inline sbn_sums grad_means_of(const sbn_cuda_call &call, int channel)
-{
-    const sbn_sums totals = {reply_of(call, SBN_SUM, channel), reply_of(call, SBN_DOT, channel)};
-    const uint64_t count = call.workspace->count;
-    const double per_value = count ? 1 / (double)count : 0;
-    return {totals.sum * per_value, totals.dot * per_value};
-}
+    __device__ bool await() const
+    {
+        wait_for_earlier_kernel();
+        return true;
+    }
 
-template <bool kBackward>
-__device__ inline void update_channel(const sbn_layer *layer, const sbn_cuda_call &call,
-                                      int channel)
+    __device__ double variance(int channel) const
+    {
+        return array(SBN_VARIANCE)[channel];
+    }
+
+    __device__ void find_statistics(const sbn_layer *layer, int channel, sbn_channel &values) const
+    {
+        values.mean = sbn_mean(layer, channel);
+        values.invstd = sbn_invstd(layer, channel);
+    }
+
+    __device__ sbn_sums grad_means(int channel) const
+    {
+        const sbn_sums totals = {array(SBN_SUM)[channel], array(SBN_DOT)[channel]};
+        const uint64_t count = call.workspace->count;
+        const double per_value = count ? 1 / (double)count : 0;
+        return {totals.sum * per_value, totals.dot * per_value};
+    }
+
+    __device__ sbn_outcome outcome() const
+    {
+        const sbn_cuda_workspace &workspace = *call.workspace;
+        return {workspace.sequence != 0, workspace.count, workspace.batches};
+    }
+
+private:
+    const sbn_cuda_call &call;
+
+    __device__ const double *array(int which) const
+    {
+        return call.workspace->payload + sbn_array_offset(call.request.channels, which);
+    }
+};
+
+// In forward, `saved` must have been written.
+template <bool kBackward, typename Reply>
+__device__ inline void update_channel(const sbn_layer *layer, const Reply &reply, int channel)
 {
     if (layer->coefficients)
-        sbn_store_coefficients(layer, channel,
-                               kBackward ? grad_means_of(call, channel) : sbn_sums{});
+        sbn_store_coefficients(layer, channel, kBackward ? reply.grad_means(channel) : sbn_sums{});
     if (kBackward)
         return;
     if (layer->earlier.mean)
         sbn_copy_earlier(layer, channel);
-    // Recomputing has no reduction to copy the counter, and no reply.
-    if (!layer->training) {
-        if (channel == 0 && layer->earlier.batches)
-            *layer->batches = *layer->earlier.batches;
+    if (channel == 0 && layer->earlier.batches)
+        *layer->batches = *layer->earlier.batches;
+    // Recomputing has no reply.
+    if (!layer->training || !(layer->running_mean || layer->batches))
         return;
-    }
-    const sbn_cuda_workspace &workspace = *call.workspace;
-    const bool replied = workspace.sequence != 0;
-    const int64_t batches = workspace.batches;
-    const double mean = layer->saved[channel], variance = reply_of(call, SBN_VARIANCE, channel);
-    sbn_update_running(layer, sbn_update_of(layer, replied ? workspace.count : 0, batches), channel,
-                       mean, variance);
-    if (channel == 0 && replied && sbn_counts_batch(layer, workspace.count))
-        *layer->batches = batches + 1;
+    const double mean = layer->saved[channel], variance = reply.variance(channel);
+    const sbn_outcome outcome = reply.outcome();
+    sbn_update_running(layer,
+                       sbn_update_of(layer, outcome.replied ? outcome.count : 0, outcome.batches),
+                       channel, mean, variance);
+    if (channel == 0 && outcome.replied && sbn_counts_batch(layer, outcome.count))
+        *layer->batches = outcome.batches + 1;
 }
 
 // Backward's affine map has the normalization's center, and its scale as the gain.
@@ -50,15 +80,20 @@ struct Column {
     Real scale, offset;
 };
 
-template <bool kBackward, typename Real>
-__device__ inline void work_out_column(const sbn_layer *layer, const sbn_cuda_call &call,
-                                       int channel, Column<Real> &column)
+template <sbn_dtype kDtype>
+using Columns = Column<typename Element<kDtype>::Real>[SBN_CUDA_THREADS];
+
+__device__ inline void load_parameters(const sbn_layer *layer, int channel, sbn_channel &values)
 {
-    sbn_channel values = sbn_load_parameters(layer, channel);
-    wait_for_earlier_kernel();
-    values.mean = sbn_mean(layer, channel);
-    values.invstd = sbn_invstd(layer, channel);
-    const sbn_sums means = kBackward && layer->training ? grad_means_of(call, channel) : sbn_sums{};
+    values = sbn_load_parameters(layer, channel);
+}
+
+template <bool kBackward, typename Reply, typename Real>
+__device__ inline void work_out_column(const sbn_layer *layer, const Reply &reply, int channel,
+                                       sbn_channel values, Column<Real> &column)
+{
+    reply.find_statistics(layer, channel, values);
+    const sbn_sums means = kBackward && layer->training ? reply.grad_means(channel) : sbn_sums{};
     column.forward = Affine<Real>::of(sbn_normalization(layer, values));
     if (kBackward) {
         const sbn_affine exact = sbn_affine_of(layer, values, means);
@@ -67,26 +102,34 @@ __device__ inline void work_out_column(const sbn_layer *layer, const sbn_cuda_ca
     }
 }
 
-template <bool kBackward, typename W>
-__device__ inline void transform(const sbn_cuda_call &call, const Tile &tile, W walk)
+// For the whole block, with `columns` in shared memory. The first loads are in flight while it
+// waits for the reply. Returns false, and has stored nothing, if that wait does.
+template <bool kBackward, typename W, typename Reply>
+__device__ inline bool transform(const sbn_cuda_call &call, const Tile &tile, W walk,
+                                 const Reply &reply, Column<typename W::Real> *columns)
 {
     using Real = typename W::Real;
     const sbn_layer &layer = call.layer;
-    __shared__ Column<Real> columns[SBN_CUDA_THREADS];
     Affine<Real> forward[W::kSlots], backward[W::kSlots];
     // Each column's fp64 arithmetic is done once, and shared.
     auto prepare = [&] {
-        if ((int)threadIdx.x < call.plan.tile_columns)
-            SBN_WITH_KNOWN_TYPES(work_out_column<kBackward>, &layer, call,
-                                 tile.channel_of(call.plan, (int)threadIdx.x),
+        const bool has_column = (int)threadIdx.x < call.plan.tile_columns;
+        const int channel = tile.channel_of(call.plan, (int)threadIdx.x);
+        sbn_channel values = {};
+        if (has_column)
+            SBN_WITH_KNOWN_TYPES(load_parameters, &layer, channel, values);
+        if (!reply.await())
+            return false;
+        if (has_column)
+            SBN_WITH_KNOWN_TYPES(work_out_column<kBackward>, &layer, reply, channel, values,
                                  columns[threadIdx.x]);
-        wait_for_earlier_kernel();
         __syncthreads();
         for_each_lane<W::kSlots>([&](int slot) {
             const Column<Real> &column = columns[walk.column_of(slot)];
             forward[slot] = column.forward;
             backward[slot] = {column.forward.center, column.scale, column.offset};
         });
+        return true;
     };
     auto use = [&](const Inputs<W, kBackward> &inputs) {
         Real results[W::kLanes];
@@ -105,8 +148,7 @@ __device__ inline void transform(const sbn_cuda_call &call, const Tile &tile, W 
         if (!kBackward || walk.has(SBN_RESULT))
             inputs.store(walk, SBN_RESULT, results);
     };
-    for_each_input<SBN_CUDA_PACKS_IN_FLIGHT / (kBackward ? 2 : 1), kBackward>(walk, prepare, use,
-                                                                              [] {});
+    return for_each_input<kPacksInFlight<Real, kBackward>, kBackward>(walk, prepare, use, [] {});
 }
 
 // The first blocks update the running statistics, beside the others and off the exchange's path.
@@ -115,13 +157,16 @@ template <sbn_dtype kDtype, sbn_arrangement kArrangement, bool kBackward>
 __global__ void __launch_bounds__(SBN_CUDA_THREADS, SBN_CUDA_BLOCKS_PER_MULTIPROCESSOR)
     transform_kernel(const __grid_constant__ sbn_cuda_call call)
 {
+    __shared__ Columns<kDtype> memory;
+    auto *const columns = memory;
     const sbn_cuda_plan &plan = call.plan;
+    const StoredReply reply(call);
     const int block = (int)blockIdx.x - plan.update_blocks;
     if (block < 0) {
         int channel = (int)(blockIdx.x * SBN_CUDA_THREADS + threadIdx.x);
         wait_for_earlier_kernel();
         if (channel < call.layer.tensors.channels)
-            SBN_WITH_KNOWN_TYPES(update_channel<kBackward>, &call.layer, call, channel);
+            SBN_WITH_KNOWN_TYPES(update_channel<kBackward>, &call.layer, reply, channel);
         return;
     }
 
@@ -130,5 +175,5 @@ __global__ void __launch_bounds__(SBN_CUDA_THREADS, SBN_CUDA_BLOCKS_PER_MULTIPRO
     if (kBackward && call.is_gated)
         wait_for_earlier_kernel();
     with_walk<kDtype, kArrangement, Order::kReversed>(
-        call, tile, [&](auto walk) { transform<kBackward>(call, tile, walk); });
+        call, tile, [&](auto walk) { transform<kBackward>(call, tile, walk, reply, columns); });
 }

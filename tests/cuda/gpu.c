@@ -3,6 +3,8 @@
 #include "tests/support/process.h"
 
 #include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 void expect_cuda(const char *file, int line, cudaError_t result)
@@ -52,6 +54,12 @@ int count_gpus(void)
 bool is_simulated(void)
 {
     return dlsym(RTLD_DEFAULT, "sim_calls");
+}
+
+bool uses_words(void)
+{
+    const char *name = getenv("SYNCBN_CUDA_EXCHANGE");
+    return name && strcmp(name, "words") == 0;
 }
 
 cudaStream_t create_stream(void)

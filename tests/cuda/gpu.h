@@ -16,4 +16,7 @@ int count_gpus(void);
 
 bool is_simulated(void);
 
+/* Whether SYNCBN_CUDA_EXCHANGE asks for the exchange in words. */
+bool uses_words(void);
+
 cudaStream_t create_stream(void);

@@ -1,4 +1,4 @@
-/* A kernel that holds up its stream. */
+/* Kernels that hold up their streams. */
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -10,6 +10,11 @@ extern "C" {
 
 /* It runs until `*release`, in pinned memory, is not 0, or for `longest_ns`. */
 cudaError_t hold_stream(const uint64_t *release, uint64_t longest_ns, cudaStream_t stream);
+
+/* Each block takes a whole multiprocessor, sets its word of `started`, and runs until `*release`.
+ */
+cudaError_t hold_multiprocessors(int blocks, uint64_t *started, const uint64_t *release,
+                                 cudaStream_t stream);
 
 #ifdef __cplusplus
 }

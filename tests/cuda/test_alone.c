@@ -18,6 +18,7 @@ static const struct trial forms[] = {
 static void every_kernel_runs_split_and_unsplit(void **state)
 {
     setenv("CUDA_SIM_MULTIPROCESSORS", "132", 1);
+    setenv("CUDA_SIM_CACHE_BYTES", "1000000", 1);
     struct rank self = {job_create(1, NULL), 0, NULL};
     EXPECT_OK(rank_join(&self));
     for (syncbn_dtype dtype = SYNCBN_FLOAT32; dtype <= SYNCBN_BFLOAT16; dtype++) {

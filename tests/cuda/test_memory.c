@@ -167,12 +167,12 @@ static void count_calls(struct rank *self)
     for (int turn = 0; turn < 6; turn++) {
         unsigned long before = *calls;
         EXPECT_OK(call(self->group, turn % 2, NULL));
-        /* The device, the capture, two launches and an event. */
-        EXPECT(turn < 2 || *calls - before == 5);
+        /* The device, the capture, and one launch, or else two and an event. */
+        EXPECT(turn < 2 || *calls - before == (uses_words() ? 3 : 5));
     }
 }
 
-static void a_steady_call_makes_five_calls_of_the_runtime(void **state)
+static void a_steady_call_makes_few_calls_of_the_runtime(void **state)
 {
     if (!is_simulated())
         SKIP("it needs the simulator");
@@ -245,7 +245,7 @@ int main(void)
         DAEMON_TEST(host_memory_is_accepted_only_where_the_gpu_reaches_it),
         DAEMON_TEST(another_gpus_memory_is_accepted_only_with_peer_access),
         DAEMON_TEST(memory_that_a_graph_allocates_is_accepted),
-        DAEMON_TEST(a_steady_call_makes_five_calls_of_the_runtime),
+        DAEMON_TEST(a_steady_call_makes_few_calls_of_the_runtime),
         DAEMON_TEST(a_new_thread_makes_no_context_on_the_first_gpu),
         DAEMON_TEST(a_driver_or_gpu_that_will_not_do_comes_with_a_remedy),
     };

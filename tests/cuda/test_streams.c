@@ -113,6 +113,8 @@ static void host_exchanges_bad_calls_and_leaving_wait_for_the_stream(struct rank
     EXPECT(state->batches == 4);
 }
 
+static bool shares_the_gpu;
+
 /* Forward and backward. With `side`, backward is on a second stream of the same capture. */
 static cudaGraphExec_t capture_step(const struct rank *self, cudaStream_t stream, cudaStream_t side)
 {
@@ -130,15 +132,15 @@ static cudaGraphExec_t capture_step(const struct rank *self, cudaStream_t stream
     EXPECT_CUDA(cudaStreamWaitEvent(stream, event, 0));
     EXPECT_CUDA(cudaStreamEndCapture(stream, &graph));
     EXPECT_CUDA(cudaGraphGetNodes(graph, NULL, &nodes));
-    /* The fifth records an event. */
-    EXPECT(nodes == 5);
+    /* One or two launches each way, and a node that records an event. */
+    EXPECT(nodes == (uses_words() && !shares_the_gpu ? 3 : 5));
     EXPECT_CUDA(cudaGraphInstantiateWithFlags(&step, graph, 0));
     EXPECT_CUDA(cudaGraphDestroy(graph));
     EXPECT_CUDA(cudaEventDestroy(event));
     return step;
 }
 
-static void a_graph_of_two_launches_each_way_replays_with_new_data(struct rank *self)
+static void a_graph_replays_with_new_data(struct rank *self)
 {
     struct state *state = enter(self, self->rank == 0);
     cudaStream_t stream = NULL;
@@ -189,6 +191,7 @@ static void ranks_that_share_a_gpu_wait_on_the_host_except_in_a_graph(struct ran
         EXPECT_OK(forward(self, stream));
     expect_done(self, 3);
     expect_mode(self->rank, "gpu-host-waits");
+    shares_the_gpu = true;
 
     cudaGraphExec_t step = capture_step(self, stream, stream);
     for (int replay = 0; replay < 3; replay++)
@@ -409,7 +412,7 @@ int main(void)
         SCENARIO(a_late_gpu_finds_the_worker_awake, 1, 0),
         SCENARIO(a_change_of_stream_keeps_the_order, 1, 0),
         SCENARIO(host_exchanges_bad_calls_and_leaving_wait_for_the_stream, 1, 0),
-        SCENARIO(a_graph_of_two_launches_each_way_replays_with_new_data, 1, 0),
+        SCENARIO(a_graph_replays_with_new_data, 1, 0),
         SCENARIO(a_capture_cannot_hold_the_set_up, 1, 0),
         SCENARIO(ranks_that_share_a_gpu_wait_on_the_host_except_in_a_graph, 1, 0),
         SCENARIO(a_timeout_writes_nan_and_names_the_absent_rank, 1, 3),

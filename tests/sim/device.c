@@ -103,6 +103,8 @@ static int attribute_of_devices(enum cudaDeviceAttr attribute)
     switch (attribute) {
     case cudaDevAttrMultiProcessorCount:
         return setting("CUDA_SIM_MULTIPROCESSORS", 4);
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+        return 227 * 1024;
     case cudaDevAttrComputeMode:
         return sim_is_set_to("CUDA_SIM", "exclusive") ? EXCLUSIVE_PROCESS : 0;
     case cudaDevAttrPageableMemoryAccess:
@@ -118,6 +120,12 @@ static int attribute_of_devices(enum cudaDeviceAttr attribute)
     }
 }
 
+int sim_count_free_multiprocessors(void)
+{
+    int all = attribute_of_devices(cudaDevAttrMultiProcessorCount);
+    return setting("CUDA_SIM_FREE", all < 8 ? all : 8);
+}
+
 cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device)
 {
     sim_begin_call();
@@ -128,14 +136,14 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, in
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device)
 {
     char family = sim_is_set_to("CUDA_SIM", "other-gpus") ? 2 : 1;
-    *properties = (struct cudaDeviceProp){.name = "simulator",
-                                          .uuid = {{family, (char)device}},
-                                          .totalGlobalMem = (size_t)1 << 34,
-                                          .warpSize = 32,
-                                          .major = 9,
-                                          .multiProcessorCount =
-                                              attribute_of_devices(cudaDevAttrMultiProcessorCount),
-                                          .l2CacheSize = 65536};
+    *properties = (struct cudaDeviceProp){
+        .name = "simulator",
+        .uuid = {{family, (char)device}},
+        .totalGlobalMem = (size_t)1 << 34,
+        .warpSize = 32,
+        .major = 9,
+        .multiProcessorCount = attribute_of_devices(cudaDevAttrMultiProcessorCount),
+        .l2CacheSize = setting("CUDA_SIM_CACHE_BYTES", 256 * 1024)};
     return start_runtime();
 }
 

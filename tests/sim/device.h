@@ -4,6 +4,8 @@
  *                           "pageable" for a GPU that reaches plain host memory
  * CUDA_SIM_DEVICES          how many there are, up to 8, which is the default
  * CUDA_SIM_MULTIPROCESSORS  how large each claims to be; 4
+ * CUDA_SIM_FREE             how many of those multiprocessors run blocks; all, up to 8
+ * CUDA_SIM_CACHE_BYTES      the L2 cache that each claims; 256 KiB
  * CUDA_SIM_NUMA_NODE        the node that they are near; none
  * CUDA_SIM_ONLY_DEVICE      the process aborts if it makes a context on any other
  */
@@ -42,3 +44,4 @@ int sim_begin_call_in_context(void);
 void sim_make_context(int device);
 bool sim_has_context(int device);
 bool sim_can_reach(int device, int owner);
+int sim_count_free_multiprocessors(void);

@@ -3,7 +3,7 @@
 #include "tests/support/expect.h"
 #include "tests/support/unit.h"
 
-enum { H100 = 132 };
+enum { H100 = 132, H100_CACHE = 50 << 20 };
 
 static _Alignas(16) char somewhere[4];
 
@@ -129,6 +129,32 @@ static void a_small_layer_is_not_split(void **state)
         assert_int_equal(plan_of(dense(SBN_FLOAT16, true, 2, channels, 28), true, true).splits, 1);
 }
 
+static bool is_one_launch(struct sbn_tensors tensors, bool backward, struct sbn_cuda_plan *plan)
+{
+    struct sbn_layer layer = {.tensors = tensors, .backward = backward, .training = true};
+    return sbn_cuda_plan_one_launch(&layer, H100, H100_CACHE, plan);
+}
+
+static void whatever_fits_the_cache_is_one_launch_in_one_wave(void **state)
+{
+    enum { HELD_BY_NCCL = 24 };
+    for (int channels = 1; channels <= 4096; channels++) {
+        for (int kind = 0; kind < 32; kind++) {
+            const bool backward = kind & 1;
+            struct sbn_tensors tensors = dense(kind & 2 ? SBN_FLOAT16 : SBN_FLOAT32, kind & 4,
+                                               kind & 8 ? 2 : 7, channels, kind & 16 ? 7 : 50);
+            const int64_t bytes = tensors.count * channels * sbn_dtype_size(tensors.dtype);
+            struct sbn_cuda_plan plan;
+            assert_int_equal(is_one_launch(tensors, backward, &plan),
+                             bytes * (1 + backward) <= H100_CACHE);
+            if (bytes * (1 + backward) <= H100_CACHE)
+                assert_in_range(plan.tiles * plan.splits + 1, 2,
+                                (H100 - backward * HELD_BY_NCCL) *
+                                    SBN_CUDA_BLOCKS_PER_MULTIPROCESSOR);
+        }
+    }
+}
+
 static void division_by_a_reciprocal_is_exact(void **state)
 {
     for (int divisor = 1; divisor <= 65536; divisor++) {
@@ -158,6 +184,7 @@ int main(void)
         cmocka_unit_test(only_whole_aligned_packs_get_the_regular_walk),
         cmocka_unit_test(short_odd_planes_are_walked_as_rows_of_whole_packs),
         cmocka_unit_test(a_small_layer_is_not_split),
+        cmocka_unit_test(whatever_fits_the_cache_is_one_launch_in_one_wave),
         cmocka_unit_test(division_by_a_reciprocal_is_exact),
         cmocka_unit_test(a_plan_without_a_workspace_splits_nothing),
     };

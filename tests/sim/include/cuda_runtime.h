@@ -13,7 +13,7 @@
 #define __grid_constant__
 #define __noinline__ __attribute__((noinline))
 #define __launch_bounds__(...)
-// A stream's thread runs one block at a time.
+// Each block that has started is on a thread of its own.
 #define __shared__ static thread_local
 
 // With the GPU's alignment, so that a load that would fault there is caught here.
@@ -46,6 +46,8 @@ inline To sim_reinterpret(From from)
 #define __syncthreads() ((void)sim_barrier(false))
 #define __syncthreads_or sim_barrier
 #define __threadfence_system() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+#define atomicAdd(address, value) __atomic_fetch_add(address, value, __ATOMIC_RELAXED)
+#define atomicOr(address, value) __atomic_fetch_or(address, value, __ATOMIC_RELAXED)
 #define __ldcg(address) (*(address))
 #define __ldcs(address) (*(address))
 #define __saturatef(a) fminf(fmaxf(a, 0), 1)
@@ -77,6 +79,14 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, void (*)(Param
     return sim_load_kernel();
 }
 
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
+
+template <typename Parameter>
+cudaError_t cudaFuncSetAttribute(void (*)(Parameter), cudaFuncAttribute, int)
+{
+    return sim_load_kernel();
+}
+
 enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization = 6 };
 
 struct cudaLaunchAttribute {
@@ -104,6 +114,6 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*function
         reinterpret_cast<decltype(function)>(erased)(*static_cast<const Parameter *>(parameter));
     };
     sim_kernel kernel = {reinterpret_cast<void (*)()>(function), invoke, config->gridDim.x,
-                         config->blockDim.x};
+                         config->blockDim.x, config->dynamicSmemBytes > 0};
     return sim_launch(&kernel, &argument, sizeof argument, config->stream);
 }

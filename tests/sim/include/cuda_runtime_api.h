@@ -49,6 +49,7 @@ enum cudaDeviceAttr {
     cudaDevAttrMultiProcessorCount = 16,
     cudaDevAttrComputeMode = 20,
     cudaDevAttrPageableMemoryAccess = 88,
+    cudaDevAttrMaxSharedMemoryPerBlockOptin = 97,
     cudaDevAttrMpsEnabled = 133,
     cudaDevAttrHostNumaId = 134,
 };

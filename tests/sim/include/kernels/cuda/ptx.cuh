@@ -7,6 +7,48 @@
 
 #include <math.h>
 
+template <typename T>
+inline T load_fresh(const T *word)
+{
+    return *static_cast<const volatile T *>(word);
+}
+
+template <typename T>
+inline void store_fresh(T *word, T value)
+{
+    *static_cast<volatile T *>(word) = value;
+}
+
+struct alignas(16) WordPair {
+    uint64_t first, second;
+};
+
+inline uint64_t load_word(const uint64_t *word)
+{
+    sim_poll();
+    return __atomic_load_n(word, __ATOMIC_RELAXED);
+}
+
+inline WordPair load_pair(const uint64_t *words)
+{
+    assert(reinterpret_cast<uintptr_t>(words) % sizeof(WordPair) == 0);
+    uint64_t values[2];
+    sim_load_relaxed(words, values);
+    return {values[0], values[1]};
+}
+
+inline void store_word(uint64_t *word, uint64_t value)
+{
+    sim_store_relaxed(word, value);
+}
+
+inline void store_pair(uint64_t *words, WordPair pair)
+{
+    assert(reinterpret_cast<uintptr_t>(words) % sizeof(WordPair) == 0);
+    sim_store_relaxed(&words[0], pair.first);
+    sim_store_relaxed(&words[1], pair.second);
+}
+
 inline uint64_t load_acquire_system(const uint64_t *word)
 {
     sim_poll();
@@ -16,6 +58,7 @@ inline uint64_t load_acquire_system(const uint64_t *word)
 // The pause lets the worker act at once, as it could on a GPU that had published too early.
 inline void store_release_system(uint64_t *word, uint64_t value)
 {
+    sim_land_stores();
     sbn_store_release(word, value);
     sim_poll();
 }
@@ -39,6 +82,13 @@ inline unsigned take_ticket(unsigned *tickets, unsigned last)
     }
     return before;
 }
+
+inline void count_up_to(unsigned *counter, unsigned last)
+{
+    take_ticket(counter, last);
+}
+
+inline void prefetch(const void *) {}
 
 // The GPU's are off in the last places, and so are these.
 inline float rough_exp2(float value)

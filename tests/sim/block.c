@@ -1,10 +1,8 @@
-#include "tests/sim/kernel.h"
+#include "tests/sim/block.h"
 
 #include "proto/util/clock.h"
 
 #include <err.h>
-#include <pthread.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -40,9 +38,11 @@ struct fiber {
     bool done;
     const struct meeting *awaited;
     unsigned generation;
+    const uint64_t *loaded_from; /* by its last relaxed load */
+    uint64_t loaded[2];
 };
 
-/* One for each stream's thread. */
+/* One for each thread that runs blocks. */
 struct processor {
     struct context scheduler;
     struct fiber fibers[SIM_MAX_THREADS];
@@ -50,7 +50,7 @@ struct processor {
     struct meeting block, warps[SIM_MAX_THREADS / WARP];
     const struct sim_kernel *kernel;
     const void *parameter;
-    unsigned short seed[3];
+    bool has_polled;
 };
 
 static SIM_THREAD_LOCAL struct processor *processor;
@@ -109,22 +109,8 @@ static void start_fiber(unsigned thread)
     switch_to(&processor->scheduler, context);
 }
 
-static void free_processor(void *memory)
-{
-    munmap(((struct processor *)memory)->stacks, (size_t)SIM_MAX_THREADS * STACK_BYTES);
-    free(memory);
-}
-
-static pthread_key_t owner;
-
-static void create_owner(void)
-{
-    pthread_key_create(&owner, free_processor);
-}
-
 static void create_processor(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     processor = calloc(1, sizeof *processor);
     if (!processor)
         err(EXIT_FAILURE, "simulator");
@@ -132,10 +118,6 @@ static void create_processor(void)
                              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
     if (processor->stacks == MAP_FAILED)
         err(EXIT_FAILURE, "simulator");
-    pthread_once(&once, create_owner);
-    pthread_setspecific(owner, processor);
-    /* Another order in every run: results must not depend on it. */
-    processor->seed[1] = (unsigned short)sbn_now();
     for (unsigned thread = 0; thread < SIM_MAX_THREADS; thread++)
         start_fiber(thread);
 }
@@ -172,59 +154,79 @@ uint64_t sim_shuffle(uint64_t value, unsigned from_lane)
 
 void sim_poll(void)
 {
-    sched_yield();
+    processor->has_polled = true;
     give_way();
 }
 
-static void shuffle(unsigned *order, unsigned count)
+void sim_load_relaxed(const uint64_t *words, uint64_t values[2])
+{
+    sim_poll();
+    struct fiber *self = &processor->fibers[threadIdx.x];
+    for (int i = 0; i < 2; i++) {
+        if (self->loaded_from != words || sim_random_below(8) > 0)
+            self->loaded[i] = __atomic_load_n(&words[i], __ATOMIC_RELAXED);
+        values[i] = self->loaded[i];
+    }
+    self->loaded_from = words;
+}
+
+unsigned sim_random_below(unsigned bound)
+{
+    static SIM_THREAD_LOCAL uint64_t state;
+    state = (state ? state : sbn_now()) * 6364136223846793005U + 1442695040888963407U;
+    return (unsigned)((state >> 32) * bound >> 32);
+}
+
+void sim_random_order(unsigned *order, unsigned count)
 {
     for (unsigned i = 0; i < count; i++) {
         order[i] = i;
-        unsigned other = (unsigned)nrand48(processor->seed) % (i + 1);
+        unsigned other = sim_random_below(i + 1);
         order[i] = order[other];
         order[other] = i;
     }
 }
 
-static void run_block(void)
+/* Gives each thread that can go on a turn. Returns how many have ended. */
+static unsigned run_round(const unsigned *order)
 {
-    unsigned threads = processor->kernel->threads, order[SIM_MAX_THREADS] = {0};
-    shuffle(order, threads);
-    for (unsigned thread = 0; thread < threads; thread++)
-        processor->fibers[thread].done = false;
-    for (unsigned left = threads; left > 0;) {
-        bool moved = false;
-        unsigned start = (unsigned)nrand48(processor->seed) % threads;
-        for (unsigned turn = 0; turn < threads; turn++) {
-            threadIdx.x = order[(start + turn) % threads];
-            struct fiber *fiber = &processor->fibers[threadIdx.x];
-            if (fiber->done || (fiber->awaited && fiber->awaited->generation == fiber->generation))
-                continue;
-            switch_to(&processor->scheduler, &fiber->context);
-            left -= fiber->done;
-            moved = true;
-        }
-        if (!moved)
-            errx(EXIT_FAILURE, "simulator: in block %u, %u threads wait for others that never come",
-                 blockIdx.x, left);
+    const unsigned threads = processor->kernel->threads, start = sim_random_below(threads);
+    unsigned moved = 0, ended = 0;
+    for (unsigned turn = 0; turn < threads; turn++) {
+        threadIdx.x = order[(start + turn) % threads];
+        struct fiber *fiber = &processor->fibers[threadIdx.x];
+        if (fiber->done || (fiber->awaited && fiber->awaited->generation == fiber->generation))
+            continue;
+        switch_to(&processor->scheduler, &fiber->context);
+        ended += fiber->done;
+        moved++;
     }
+    if (!moved)
+        errx(EXIT_FAILURE, "simulator: in block %u, threads wait for others that never come",
+             blockIdx.x);
+    return ended;
 }
 
-void sim_run_kernel(const struct sim_kernel *kernel, const void *parameter)
+void sim_run_block(const struct sim_kernel *kernel, const void *parameter, unsigned block,
+                   void (*after_polls)(void))
 {
     if (!processor)
         create_processor();
     processor->kernel = kernel;
     processor->parameter = parameter;
-    unsigned *order = calloc(kernel->blocks, sizeof *order);
-    if (!order)
-        err(EXIT_FAILURE, "simulator");
-    shuffle(order, kernel->blocks);
-    for (unsigned turn = 0; turn < kernel->blocks; turn++) {
-        blockIdx.x = order[turn];
-        blockDim.x = kernel->threads;
-        gridDim.x = kernel->blocks;
-        run_block();
+    blockIdx.x = block;
+    blockDim.x = kernel->threads;
+    gridDim.x = kernel->blocks;
+    unsigned order[SIM_MAX_THREADS] = {0};
+    sim_random_order(order, kernel->threads);
+    for (unsigned thread = 0; thread < kernel->threads; thread++) {
+        processor->fibers[thread].done = false;
+        processor->fibers[thread].loaded_from = NULL;
     }
-    free(order);
+    for (unsigned left = kernel->threads; left > 0;) {
+        processor->has_polled = false;
+        left -= run_round(order);
+        if (processor->has_polled)
+            after_polls();
+    }
 }

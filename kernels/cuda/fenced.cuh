@@ -1,4 +1,4 @@
-// The rank's side of the handshake in proto/mailbox.h, on a GPU.
+// The fenced exchange: the rank's side of the handshake in proto/mailbox.h, on a GPU.
 //
 // Normally: one block reads the segment's counter while the others reduce. The last block to finish
 // copies the request to the segment and publishes it. That block, or a kernel of a few blocks for a
@@ -11,15 +11,7 @@
 // a GPU cannot tell that its job is suspended.
 #pragma once
 
-#include "kernels/cuda/batches.cuh"
-#include "kernels/cuda/mask.cuh"
-
-// A load that goes to the host's memory each time.
-template <typename T>
-__device__ inline T load_fresh(const T *word)
-{
-    return *static_cast<const volatile T *>(word);
-}
+#include "kernels/cuda/tile_totals.cuh"
 
 __device__ inline bool is_broken(const sbn_segment *segment)
 {
@@ -31,12 +23,23 @@ __device__ inline void number_exchange(const sbn_cuda_call &call)
 {
     uint64_t posted = load_fresh(&call.segment->rank.posted);
     bool broken = is_broken(call.segment);
-    if (call.layer.earlier.batches)
-        *call.layer.batches = *call.layer.earlier.batches;
-    if (!call.layer.backward && call.layer.batches)
-        call.workspace->batches = *call.layer.batches;
+    call.workspace->batches = sbn_batches_before(&call.layer);
     call.workspace->sequence = broken ? 0 : posted + 1;
     call.workspace->has_polled = false;
+}
+
+// For the whole block. Returns whether it is the last, and so has the whole request before it.
+template <bool kBackward>
+__device__ inline bool stage(const sbn_cuda_call &call, const Total &total)
+{
+    if (total.channel >= 0) {
+        double *payload = call.workspace->payload + total.channel;
+        payload[sbn_array_offset(call.request.channels, SBN_SUM)] = total.sums.sum;
+        payload[sbn_array_offset(call.request.channels, SBN_DOT)] = total.sums.dot;
+        if (!kBackward)
+            payload[sbn_array_offset(call.request.channels, SBN_SHIFT)] = total.shift;
+    }
+    return comes_last(&call.workspace->call_tickets, call.plan.tiles + 1);
 }
 
 // Posts nothing if `sequence` is 0. The first loads do not wait for that number.
@@ -60,6 +63,8 @@ __device__ inline void post(const sbn_cuda_call &call, uint64_t sequence)
             at == offsetof(sbn_header, count)
                 ? count
                 : reinterpret_cast<const uint64_t *>(&request)[threadIdx.x];
+    if (sequence != 0 && threadIdx.x == 0)
+        slot->sequence = sequence;
 
     // The worker must see every thread's stores before the number.
     __syncthreads();
@@ -88,7 +93,7 @@ __device__ inline bool await_reply(const sbn_cuda_call &call, uint64_t sequence)
     if (sequence != 0 && poll(call, sequence))
         return true;
     call.workspace->sequence = 0;
-    *static_cast<volatile uint32_t *>(&call.segment->rank.gpu_wrote_nan) = 1;
+    store_fresh(&call.segment->rank.gpu_wrote_nan, 1U);
     return false;
 }
 
@@ -138,4 +143,19 @@ __device__ inline void collect(const sbn_cuda_call &call, bool has_seen, int fir
     }
     if (first == 0)
         call.workspace->count = count;
+}
+
+// A multiprocessor reads the host's memory at a fraction of the bus's speed, so several share a
+// wide reply.
+static __global__ void __launch_bounds__(SBN_CUDA_THREADS)
+    collect_kernel(const __grid_constant__ sbn_cuda_call call)
+{
+    const int first = (int)(blockIdx.x * blockDim.x + threadIdx.x),
+              step = (int)(gridDim.x * blockDim.x);
+    wait_for_earlier_kernel();
+    const bool has_seen = threadIdx.x == 0 && await_reply_together(call);
+    if (call.layer.backward)
+        collect<true>(call, has_seen, first, step);
+    else
+        collect<false>(call, has_seen, first, step);
 }
