@@ -52,7 +52,7 @@ $(BARE)/bin/syncbnd: $(DAEMON) $(BARE)/libexec/syncbn/syncbnd-worker
 
 BENCH := $(BUILD)/tests/bench
 BENCH_COMMON := tests/bench/statistics.c tests/bench/shapes.c
-$(BENCH): $(call objects,$(filter-out $(addprefix tests/bench/,gpu% mpi% no_% report%),$(wildcard tests/bench/*.c)) daemon/net/connection.c) \
+$(BENCH): $(call objects,$(filter-out $(addprefix tests/bench/,gpu% mpi% no_% peer_% report%),$(wildcard tests/bench/*.c)) daemon/net/connection.c) \
           $(SUPPORT) $(STREAM) $(DAEMON_COMMON) $(KERNELS) $(SHARED)
 	$(call link,$(TEST_LIBS) $(call libraries,libuv))
 
@@ -132,7 +132,9 @@ test-long: ## Test at full length: chaos, endurance, the model, huge tensors (13
 	@$(MAKE) $(PARALLEL) cmocka-programs BUILD=$(SANITIZED) SANITIZE=address,undefined $(INSTRUMENTED)
 	@TEST_SECONDS=7200 tests/run.sh '$(BUILD)/tests/cluster-recovery 1000' '$(BUILD)/tests/system-endurance long' \
 	    '$(BUILD)/tests/model-groups 50000' $(BUILD)/tests/long-cpu $(BUILD)/tests/sim-huge '$(PYTEST) -m long' \
-	    $(SANITIZED)/tests/sim-values $(call sim_check,torch-own torch-shared,PYTEST_ADDOPTS=-msimulated)
+	    $(SANITIZED)/tests/sim-values 'env SYNCBN_CUDA_EXCHANGE=words $(SANITIZED)/tests/sim-values' \
+	    $(call sim_check,torch-own torch-shared,PYTEST_ADDOPTS=-msimulated) $(call sim_check,torch-own.words torch-shared.words) \
+	    'tests/sim/mutations.sh $(BUILD)'
 
 bench: ## Measure syncbn beside its peers and the hardware, as a table and as build/bench.json
 	@packaging/packages.sh install build test bench

@@ -1,26 +1,29 @@
-/* The floor of an exchange from a GPU: the same bytes there and back, through mapped memory. */
+/* The floor of an exchange from a GPU: the bytes of fp16 words there and back, with no fence, no
+ * header and no merge. A word has landed when it holds the trip's number. */
 #pragma once
 
 #include <cuda_runtime_api.h>
 #include <stdalign.h>
 #include <stdint.h>
 
-enum { TRIP_CHANNELS = 256, TRIP_VALUES = 3 * TRIP_CHANNELS };
+enum { TRIP_MOST_CHANNELS = 2048 };
 
 struct trip_mailbox {
-    alignas(128) uint64_t asked;
-    alignas(128) uint64_t answered;
-    alignas(128) double request[TRIP_VALUES];
-    double reply[TRIP_VALUES];
+    alignas(128) uint64_t request[TRIP_MOST_CHANNELS];
+    uint64_t reply[2 * TRIP_MOST_CHANNELS];
+};
+
+struct trip {
+    struct trip_mailbox *mailbox; /* with none, the kernel returns at once */
+    uint64_t number;
+    int channels, blocks; /* each of which stores and polls an equal share */
 };
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-/* `memory` is on the device, and holds the values and then a counter. With no mailbox, the kernel
- * returns at once. */
-cudaError_t bare_trip(struct trip_mailbox *mailbox, double *memory, cudaStream_t stream);
+cudaError_t bare_trip(struct trip trip, cudaStream_t stream);
 
 #ifdef __cplusplus
 }

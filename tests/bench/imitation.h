@@ -1,17 +1,38 @@
-/* A thread's imitation of a GPU's side of an exchange. It posts without ringing, and polls without
- * yielding. */
+/* A thread's imitation of a GPU's side of an exchange, fenced or in words. It posts without
+ * ringing, and polls without yielding. Its requests have two values a channel, with a variance
+ * of 1. */
 #pragma once
 
 #include "client/group.h"
 
-/* Makes the worker take the rank for one whose GPU replays a graph. */
-void imitation_begin(syncbn_group *group);
+struct imitation {
+    struct sbn_segment *segment;
+    uint64_t sequence;
+    uint32_t slot; /* of its latest request in words */
+    bool in_words;
+    struct sbn_header header;
+    uint64_t first_word;
+};
 
-/* Writes the next request, of two values a channel with a mean of 2 + `layer`. */
-struct sbn_slot *imitation_write(struct sbn_segment *segment, int channels, int layer);
+/* Makes the worker take the rank for one whose GPU replays a graph. The whole group must then make
+ * an exchange on the host, which wakes the worker. */
+struct imitation imitation_begin(syncbn_group *group);
 
-void imitation_post(struct sbn_segment *segment);
-void imitation_await(const struct sbn_segment *segment);
+struct sbn_header imitation_layer(enum sbn_operation operation, int channels, const char *name);
+
+/* Writes all of the next request but the one store that completes it. The result of a group of such
+ * ranks is `level`: as the mean, or as both sums over the count. Words are those of fp16. */
+void imitation_write(struct imitation *self, const struct sbn_header *layer, bool in_words,
+                     double level);
+
+/* Takes that request out of the caches, where a GPU would not have put it. */
+void imitation_flush(const struct imitation *self);
+
+void imitation_post(struct imitation *self);
+void imitation_await(const struct imitation *self);
 
 /* Checks only the reply's ends, since a GPU would not take it into another core's cache. */
-void imitation_read(const struct sbn_segment *segment, int channels, int layer);
+void imitation_read(const struct imitation *self, double level);
+
+/* Waits until another rank's payload for that exchange begins to arrive, and returns its header. */
+struct sbn_header imitation_watch(const struct sbn_segment *other, uint64_t sequence);

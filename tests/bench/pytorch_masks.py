@@ -23,8 +23,8 @@ def make_mask(kind, images, length, device):
     return torch.arange(length, device=device) < lengths[:, None]
 
 
-def cases(device, shapes):
-    """Yields each variant's name, its layer, a check, and the calls with and without the mask."""
+def cases(device, shapes, synchronize=synchronized):
+    """Yields each variant's name, a check, and the calls with and without the mask."""
     for shape, dtype, layout, kind in itertools.product(
         shapes, DTYPES, ("first", "last"), ("padded", "random")
     ):
@@ -32,7 +32,7 @@ def cases(device, shapes):
         if layout == "last":
             x, grad = (each.mT.contiguous().mT for each in (x, grad))
         mask = make_mask(kind, shape[0], shape[2], device)
-        layer = synchronized(nn.BatchNorm1d(shape[1], device=device))
+        layer = synchronize(nn.BatchNorm1d(shape[1], device=device))
         leaves = x.requires_grad_(), layer.weight, layer.bias
 
         def both_passes(mask, layer=layer, leaves=leaves, grad=grad):
@@ -43,12 +43,12 @@ def cases(device, shapes):
             assert_near(layer(x, mask=mask).mT[mask], wanted, TOLERANCES[x.dtype])
 
         calls = [functools.partial(both_passes, each) for each in (mask, None)]
-        yield f"{dtype}, {layout}, {'x'.join(map(str, shape))}, {kind}", layer, check, calls
+        yield f"{dtype}, {layout}, {'x'.join(map(str, shape))}, {kind}", check, calls
 
 
 def masks(_):
     table = Table(WORK, BESIDE, each=1.15, mean=1.15)
-    for variant, _, check, calls in cases("cpu", SHAPES):
+    for variant, check, calls in cases("cpu", SHAPES):
         check()
         table.add(variant, *compare(calls, 15, 2))
     table.emit()

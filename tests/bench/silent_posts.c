@@ -21,18 +21,20 @@ static const struct pace *pace;
 static struct random jitters;
 
 /* Returns the microseconds from the post to the reply. */
-static double exchange(struct sbn_segment *segment, int layer)
+static double exchange(struct imitation *gpu, int number)
 {
+    const struct sbn_header layer =
+        imitation_layer(SBN_OP_MOMENTS, CHANNELS, (char[]){(char)(number + 1), 0});
     uint64_t began = sbn_now();
-    imitation_write(segment, CHANNELS, layer);
-    imitation_post(segment);
-    imitation_await(segment);
-    imitation_read(segment, CHANNELS, layer);
+    imitation_write(gpu, &layer, false, number);
+    imitation_post(gpu);
+    imitation_await(gpu);
+    imitation_read(gpu, number);
     return (double)(sbn_now() - began) / 1e3;
 }
 
 /* Each layer has a gap of its own before it, from a quarter of the mean to seven quarters. */
-static double take_step(struct sbn_segment *segment, struct side *side)
+static double take_step(struct imitation *gpu, struct side *side)
 {
     double total = 0;
     struct random gaps = random_from(1);
@@ -40,7 +42,7 @@ static double take_step(struct sbn_segment *segment, struct side *side)
         double gap = pace->gap * (0.25 + 1.5 * random_uniform(&gaps)) *
                      (1 + pace->jitter * (2 * random_uniform(&jitters) - 1));
         spin_until(sbn_now() + (uint64_t)(gap * 1e3));
-        double time = exchange(segment, layer);
+        double time = exchange(gpu, layer);
         total += time;
         if (side)
             side->singles[side->single_count++] = time;
@@ -52,16 +54,16 @@ static double take_step(struct sbn_segment *segment, struct side *side)
 static void post_as_a_gpu(struct rank *self)
 {
     struct side *side = (struct side *)self->job->argument;
-    struct sbn_segment *segment = self->group->segment;
     keep_to_core(0);
-    imitation_begin(self->group);
+    struct imitation gpu = imitation_begin(self->group);
+    EXPECT_OK(simple_reduce(self->group, "this one rings"));
     jitters = random_from(side->count);
     for (double until = now_seconds() + 0.7; now_seconds() < until;)
-        take_step(segment, NULL);
+        take_step(&gpu, NULL);
     double total = 0;
     int steps = 0;
     for (double until = now_seconds() + 2.05; now_seconds() < until; steps++)
-        total += take_step(segment, steps < STEPS ? side : NULL);
+        total += take_step(&gpu, steps < STEPS ? side : NULL);
     side->rounds[side->count++] = total / steps;
 }
 

@@ -1,5 +1,6 @@
 """What the PyTorch benchmarks share. They print rows for bench-report."""
 
+import contextlib
 import json
 import os
 import statistics
@@ -16,8 +17,10 @@ import torch
 import torch.distributed as dist
 
 import ranks
+from dense_models import loss_of
 
 ranks.LIFETIME = 1800
+PRINTING_RANK = 0
 
 # Channels and side, of each size of batch norm in ResNet-50.
 SHAPES = [
@@ -56,7 +59,7 @@ def emit(work, variant, beside, target, ours, theirs, unit="us"):
         singles = sorted(time for times in rounds for time in times)
         p99 = singles[round(0.99 * (len(singles) - 1))]
         row[name] = {"rounds": [statistics.fmean(times) for times in rounds], "p99": p99}
-    if dist.get_rank() == 0:
+    if dist.get_rank() == PRINTING_RANK:
         print(json.dumps(row), flush=True)
 
 
@@ -82,14 +85,17 @@ class Table:
             emit(self.work, variant, self.beside, target, ours, theirs, self.unit)
 
 
-def compare(calls, rounds, repeats, warms_up=True):
-    """The calls take turns, in reverse order in every other round."""
+def compare(calls, rounds, repeats, warms_up=True, contexts=None):
+    """The calls take turns, in reverse order in every other round. Each may have a function that
+    gives the context for its turn."""
     sides = [[] for _ in calls]
-    for turn in range(rounds):
-        for call, side in list(zip(calls, sides))[:: -1 if turn % 2 else 1]:
-            if warms_up:
-                call()
-            side.append(time_round(call, repeats))
+    turns = list(zip(calls, sides, contexts or [contextlib.nullcontext] * len(calls)))
+    for number in range(rounds):
+        for call, side, context in turns[:: -1 if number % 2 else 1]:
+            with context():
+                if warms_up:
+                    call()
+                side.append(time_round(call, repeats))
             # Until a worker sleeps, it would compete with the next side.
             time.sleep(0.002)
     return sides
@@ -106,7 +112,7 @@ def trainer(model, x, autocast=None, lr=1e-4):
     def step():
         optimizer.zero_grad()
         with torch.autocast(x.device.type, autocast, enabled=bool(autocast), cache_enabled=False):
-            loss = model(x).float().square().mean()
+            loss = loss_of(model(x))
         loss.backward()
         optimizer.step()
         return loss.detach()

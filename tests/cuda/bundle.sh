@@ -21,7 +21,7 @@ cp --parents pyproject.toml tests/run.sh tests/torch/*.py tests/torch/formats/* 
 for program; do
     install -D -s "$build/tests/$kind-$program" "$native/tests/$program"
 done
-install -s "$build/tests/bench-report" "$native/tests"
+install -s "$build"/tests/{bench-report,libpeer.so} "$native/tests"
 install -s "$(ldd "$build/tests/$kind-values" | awk '/libcmocka/ {print $3}')" "$native/lib"
 
 # The first images are enough.

@@ -3,7 +3,8 @@ CUDA_TEST_NAMES := $(patsubst tests/cuda/test_%.c,%,$(wildcard tests/cuda/test_*
 CUDA_PROGRAM_NAMES := $(CUDA_TEST_NAMES) bench probe huge
 SIM_TESTS := $(CUDA_TEST_NAMES:%=$(BUILD)/tests/sim-%)
 CUDA_SUPPORT_SOURCES := tests/cuda/gpu.c tests/cuda/pinned_layer.c $(wildcard tests/cuda/*.cu)
-GPU_BENCH_SOURCES := $(wildcard tests/bench/gpu*.c tests/bench/gpu*.cu) $(BENCH_COMMON)
+GPU_BENCH_SOURCES := $(wildcard tests/bench/gpu*.c tests/bench/gpu*.cu) $(BENCH_COMMON) \
+                     $(patsubst %,tests/bench/%.c,cores imitation imitated_ranks)
 
 # Like an application, these have a CUDA runtime of their own beside the library's.
 $(BUILD)/obj/tests/cuda/%.o $(BUILD)/obj/tests/bench/gpu%.o: FILE_FLAGS = $(call headers,cmocka jansson libsodium libuv) $(CUDA_INCLUDES)
@@ -14,7 +15,7 @@ $(BUILD)/tests/gpu-values: $(call objects,tests/system/test_values.c tests/cuda/
 	$(call link,$(TEST_LIBS) $(CUDA_LIBS))
 $(BUILD)/tests/gpu-huge: $(call objects,tests/long/huge.c tests/cuda/gpu_placements.c) $(GPU_SUPPORT) $(PROTO) $(SHARED)
 	$(call link,$(TEST_LIBS) $(CUDA_LIBS))
-$(BUILD)/tests/gpu-bench: $(call objects,$(GPU_BENCH_SOURCES)) $(GPU_SUPPORT) $(CLIENT)
+$(BUILD)/tests/gpu-bench: $(call objects,$(GPU_BENCH_SOURCES)) $(GPU_SUPPORT) $(PROTO) $(SHARED)
 	$(call link,$(TEST_LIBS) $(CUDA_LIBS))
 $(BUILD)/tests/gpu-probe: $(BUILD)/obj/tests/cuda/probe.o
 	$(call link,$(CUDA_LIBS))
@@ -24,17 +25,21 @@ $(BUILD)/tests/sim-%: $(BUILD)/obj/sim/tests/cuda/test_%.o $(SIM_SUPPORT) $(PROT
 	$(call link,$(SIM_SHARED) $(USE_SIM) $(TEST_LIBS))
 $(BUILD)/tests/sim-values: $(BUILD)/obj/tests/system/test_values.o $(call simulated,tests/cuda/gpu_placements.c) $(SIM_SUPPORT) $(PROTO) $(SIM_SHARED)
 	$(call link,$(SIM_SHARED) $(USE_SIM) $(TEST_LIBS))
-$(BUILD)/tests/sim-bench: $(call simulated,$(GPU_BENCH_SOURCES)) $(SIM_SUPPORT) $(SIM_CLIENT)
-	$(call link,$(USE_SIM) $(TEST_LIBS))
+$(BUILD)/tests/sim-bench: $(call simulated,$(GPU_BENCH_SOURCES)) $(SIM_SUPPORT) $(PROTO) $(SIM_SHARED)
+	$(call link,$(SIM_SHARED) $(USE_SIM) $(TEST_LIBS))
 $(BUILD)/tests/sim-probe: $(call simulated,tests/cuda/probe.c) $(SIM_CUDA)
 	$(call link,$(USE_SIM))
 $(BUILD)/tests/sim-huge: $(BUILD)/obj/tests/long/huge.o $(call simulated,tests/cuda/gpu_placements.c) $(SIM_SUPPORT) $(PROTO) $(SIM_SHARED)
 	$(call link,$(SIM_SHARED) $(USE_SIM) $(TEST_LIBS))
 
+PEER_LIBRARY := $(BUILD)/tests/libpeer.so
+$(PEER_LIBRARY): $(call objects,tests/bench/peer_library.c tests/bench/imitation.c tests/support/expect.c) $(PROTO) $(SHARED)
+	$(call link,-shared $(USE_LIBRARY))
+
 # The GPU check, as a folder that needs only the driver. The same is made for the simulator.
 BUNDLE := $(BUILD)/gpu-check
 SIM_BUNDLE := $(BUILD)/sim-check
-BUNDLED := tests/cuda/bundle.sh tests/cuda/gpu-check.sh tests/run.sh $(BENCH_REPORT) $(WHEELS)/built \
+BUNDLED := tests/cuda/bundle.sh tests/cuda/gpu-check.sh tests/run.sh $(BENCH_REPORT) $(PEER_LIBRARY) $(WHEELS)/built \
            $(wildcard tests/torch/*.py tests/torch/formats/* tests/bench/*.py client/torch/examples/*.py)
 $(BUNDLE)/run: $(CUDA_PROGRAM_NAMES:%=$(BUILD)/tests/gpu-%)
 $(SIM_BUNDLE)/run: $(CUDA_PROGRAM_NAMES:%=$(BUILD)/tests/sim-%) $(SIM_LIBRARIES) $(wildcard tests/sim/python/*.py)
@@ -45,16 +50,22 @@ $(BUNDLE)/run $(SIM_BUNDLE)/run: $(BUILD)/%-check/run: $(BUNDLED)
 # For tests/run.sh. The simulator serves one release of PyTorch.
 sim_check = 'env $2 PYTHON=$(abspath $(VENV))/bin/python $(PYTHON_SETTINGS) $(SIM_BUNDLE)/run --limit 1200 --out $(BUILD)/sim-results/$(subst $() ,-,$(strip $1 $2)) $1'
 SIM_TORCH_CHECKS = $(if $(filter $(SIMULATED_TORCH),$(TORCH)), \
-    $(call sim_check,torch-own) $(call sim_check,torch-shared) $(call sim_check,training torch-cuda torch-bench) \
-    $(call sim_check,training torch-cuda,CUDA_SIM_DEVICES=1), \
+    $(call sim_check,torch-own) $(call sim_check,torch-shared) $(call sim_check,training torch-cuda torch-bench torch-compiled) \
+    $(call sim_check,training.words torch-cuda.words) $(call sim_check,training torch-cuda,CUDA_SIM_DEVICES=1), \
     'echo ok \# SKIP PyTorch on the simulator, since that serves only $(SIMULATED_TORCH)')
-SIM_CHECKS = $(SIM_TORCH_CHECKS) $(call sim_check,values) $(call sim_check,streams memory health alone sit-out nccl bench)
+both_exchanges = $1 $(1:=.words)
+SIM_CHECKS = $(SIM_TORCH_CHECKS) $(call sim_check,values) $(call sim_check,values.words words residency) \
+    $(call sim_check,$(call both_exchanges,streams memory health alone sit-out) nccl bench) 'tests/sim/mutations.sh --match'
 
 .PHONY: gpu-bundle gpu-check
 gpu-bundle: ## Build the GPU check as a folder that runs with only the driver
 	@test -n '$(NVCC)' || { echo "The GPU check needs a GPU, and nvcc to build it. There is no nvcc here." >&2; exit 1; }
 	@packaging/packages.sh install build demo test
 	@$(MAKE) $(PARALLEL) $(BUNDLE)/run
+ifneq ($(and $(IS_X86),$(filter-out no,$(or $(WHEEL),yes))),)
+	$(Q)$(PORTABLE_MAKE) $(BUILD)/portable/lib/$(notdir $(SHARED))
+	$(Q)install -s $(BUILD)/portable/lib/$(SONAME) $(BUNDLE)/wheel-library && gzip -f $(BUNDLE)/wheel-library
+endif
 
 # A bundle with no objects beside it was built elsewhere, and runs as it is.
 gpu-check: $(if $(wildcard $(BUNDLE)/run),$(if $(wildcard $(BUILD)/obj),gpu-bundle),gpu-bundle) ## Test and measure on a real GPU; PARTS chooses among its parts

@@ -3,25 +3,31 @@
 # folder can be copied to a machine that has only the driver.
 set -euo pipefail
 
-# Name, seconds, what it is. The parts that matter most come first.
-PARTS="\
-streams 120 the exchange inside a stream, graphs and failures, from C
-training 300 the segmentation example and ResNet-18 under DDP, against one process
-torch-cuda 300 graphs, reduce-overhead, Join, exits and the watchdog, from PyTorch
-values 300 every kernel against the oracle
-bench 240 the kernels beside a device copy, and the exchange beside a bare round trip
-torch-bench 480 layers and ResNet-50 beside PyTorch's and cuDNN's
-memory 60 which memory is accepted, contexts, and what is said of a driver that will not do
-health 60 syncbnctl health --gpu
-alone 120 random layers in one process
-sit-out 60 uneven numbers of steps, from C
-nccl 120 the NCCL transport, with two daemons on one GPU
-torch-own 540 the package's tests, with a GPU for each rank
-torch-shared 540 the package's tests, with all ranks on one GPU
-huge 480 tensors of more than 2^31 elements
-memcheck 240 compute-sanitizer
-synccheck 240 compute-sanitizer
-racecheck 480 compute-sanitizer"
+# Name, seconds, whether it runs again as NAME.words, and what it is. The parts that matter most come
+# first.
+LISTED="\
+streams 120 both the exchange inside a stream, graphs and failures, from C
+words 120 once the exchange in words, with replies that are half written
+residency 180 once calls in one launch, beside kernels that take most of the GPU
+training 420 both four networks under DDP, against one process
+torch-cuda 300 both graphs, reduce-overhead, Join, exits and the watchdog, from PyTorch
+values 300 both every kernel against the oracle
+bench 240 once both exchanges beside a bare round trip, and large layers beside a device copy
+torch-bench 600 once both exchanges in whole steps and layers, beside PyTorch's and cuDNN's
+torch-compiled 600 once the same for compiled steps
+wheel 420 both streams and values, with the library of the portable wheel
+memory 60 both which memory is accepted, contexts, and what is said of a driver that will not do
+health 60 both syncbnctl health --gpu
+alone 120 both random layers in one process
+sit-out 60 both uneven numbers of steps, from C
+nccl 120 both the NCCL transport, with two daemons on one GPU
+torch-own 540 both the package's tests, with a GPU for each rank
+torch-shared 540 both the package's tests, with all ranks on one GPU
+huge 480 both tensors of more than 2^31 elements
+memcheck 240 both compute-sanitizer
+synccheck 240 both compute-sanitizer
+racecheck 480 both compute-sanitizer"
+PARTS=$(awk '{both = $3 == "both"; $3 = ""; print} both {print $1 ".words", $2, "the same, with the exchange in words"}' <<<"$LISTED")
 
 usage() {
     cat <<EOF
@@ -32,7 +38,7 @@ summary.txt in FOLDER (./gpu-results). PYTHON names the interpreter that has PyT
 The status is 0 if all parts passed, 1 if one failed, and 2 if none failed but one was not run.
 
 EOF
-    awk '{name = $1; limit = $2; $1 = $2 = ""; printf "  %-13s %3d s %s\n", name, limit, $0}' <<<"$PARTS"
+    awk '{name = $1; limit = $2; $1 = $2 = ""; printf "  %-18s %3d s %s\n", name, limit, $0}' <<<"$PARTS"
 }
 
 here=$(dirname "$(realpath "$0")")
@@ -63,6 +69,22 @@ package_tests() {
         --ignore=tests/torch/test_{wheel,header,store,recipes,resnet,training,cuda}.py
 }
 
+pytorch_benchmark() {
+    TEST_GPUS=1 python tests/bench/pytorch_gpu.py $brief "$@" | "$native/tests/bench-report" "$out/$part.json"
+}
+
+# It travels compressed, since it is as large as all the rest.
+test_with_the_wheels_library() {
+    [ -e wheel-library.gz ] || not_run "the check was built without the wheel's library"
+    folder=$(mktemp -d)
+    trap 'rm -r "$folder"' EXIT
+    zcat wheel-library.gz >"$folder/libsyncbn-client.so.0"
+    export LD_LIBRARY_PATH=$folder${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+    ldd "$native/tests/values" | grep -F "$folder/"
+    "$native/tests/streams"
+    "$native/tests/values"
+}
+
 perform() {
     cd "$here"
     case $part in
@@ -84,9 +106,9 @@ perform() {
         ;;
     torch-shared) package_tests shared ;;
     bench) "$native/tests/bench" $brief | "$native/tests/bench-report" "$out/$part.json" ;;
-    torch-bench)
-        TEST_GPUS=1 python tests/bench/pytorch_gpu.py $brief | "$native/tests/bench-report" "$out/$part.json"
-        ;;
+    torch-bench) pytorch_benchmark steps layers masks ;;
+    torch-compiled) pytorch_benchmark compiled ;;
+    wheel) test_with_the_wheels_library ;;
     health) "$native/bin/syncbnctl" run -n 1 -- "$native/bin/syncbnctl" health --gpu ;;
     nccl)
         # PyTorch's will do where the system has none.
@@ -101,7 +123,9 @@ perform() {
 
 # tests/run.sh comes back here for each part.
 if [ "${1:-}" = --perform ]; then
-    part=$2 gpus=$GPU_CHECK_GPUS out=$GPU_CHECK_OUT
+    part=${2%.words} gpus=$GPU_CHECK_GPUS out=$GPU_CHECK_OUT
+    export SYNCBN_CUDA_EXCHANGE=fenced
+    [ "$part" = "$2" ] || SYNCBN_CUDA_EXCHANGE=words
     perform
     exit
 fi
@@ -132,7 +156,7 @@ cd "$here"
 
 # Parts that ran earlier keep their lines, so that a check can be made in several sittings.
 record() {
-    { grep -sv "^$1 " "$out/summary.txt" || true; printf '%-13s %s\n' "$1" "$2"; } >"$out/summary.new"
+    { grep -sv "^$1 " "$out/summary.txt" || true; printf '%-18s %s\n' "$1" "$2"; } >"$out/summary.new"
     mv "$out/summary.new" "$out/summary.txt"
 }
 

@@ -37,8 +37,10 @@ def distribute(model):
     if dist.get_world_size() <= GPUS:
         return nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
     group = dist.new_group(list(range(GPUS)), backend="nccl")
-    if dist.get_rank() >= GPUS:
-        return model
+    return model if dist.get_rank() >= GPUS else averaged_over(model, group)
+
+
+def averaged_over(model, group):
     parallel = nn.parallel.DistributedDataParallel(
         model, process_group=group, broadcast_buffers=False
     )
