@@ -59,7 +59,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: syncbnd
-          image: registry.example.org/syncbn:0.1.0
+          image: registry.example.org/syncbn:0.3.0
           args: [--config, /etc/syncbn/config/syncbnd.conf]
           env:
             - name: NODE_IP

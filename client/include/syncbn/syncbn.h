@@ -20,7 +20,7 @@
 extern "C" {
 #endif
 
-#define SYNCBN_VERSION "0.1.0"
+#define SYNCBN_VERSION "0.3.0"
 
 #define SYNCBN_ID_MAX 256    /* bytes, with the terminator */
 #define SYNCBN_LAYER_MAX 256 /* bytes in a layer's name, with the terminator */
