@@ -79,7 +79,7 @@ static void each_limit_refuses_its_user_by_name(void **state)
 {
     expect_limit("connections_per_user = 3", 3);
     expect_limit("groups_per_user = 2", 2);
-    expect_limit("memory_per_user = 50M", 2);
+    expect_limit("memory_per_user = 60M", 2);
     /* That others are still served was not seen. */
     if (geteuid() != 0)
         SKIP("it needs root");
