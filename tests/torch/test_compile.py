@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import os
+import subprocess
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -174,10 +176,14 @@ def test_equal_blocks_share_their_graphs(rank):
 
 
 @pytest.mark.skipif(not WHOLE, reason="its compiler is not asked for them")
-@alone
 def test_the_import_needs_none_of_the_compilers_private_names():
-    del torch._higher_order_ops.effects._register_effectful_op
-    assert not syncbn_torch._effects.declare_ordered([])
+    program = """if True:
+        import torch._higher_order_ops.effects as effects
+        del effects._register_effectful_op
+        import syncbn_torch
+        assert not syncbn_torch._operators.KEEPS_ORDER
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.parametrize("tracer", ["jit", "make_fx", "export", "strict export"])
