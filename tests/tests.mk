@@ -84,7 +84,7 @@ PYTEST := $(PYTHON_SETTINGS) $(VENV)/bin/pytest --quiet --tap --show-capture=std
 # Older releases of these two sanitizers' runtimes cannot cope with the random addresses of newer kernels.
 FIXED_LAYOUT := setarch --addr-no-randomize
 
-.PHONY: test test-programs cmocka-programs test-torch test-service test-wheel test-long fuzz-programs fuzzers fuzz bench lint lint-python format
+.PHONY: test test-programs cmocka-programs test-torch test-service test-wheel test-long test-rest fuzz-programs fuzzers fuzz bench lint lint-python format
 
 cmocka-programs: $(PROGRAMS) $(CMOCKA_TESTS) $(SIM_LIBRARIES)
 	@:
@@ -135,6 +135,11 @@ test-long: ## Test at full length: chaos, endurance, the model, huge tensors (13
 	    $(SANITIZED)/tests/sim-values 'env SYNCBN_CUDA_EXCHANGE=words $(SANITIZED)/tests/sim-values' \
 	    $(call sim_check,torch-own torch-shared,PYTEST_ADDOPTS=-msimulated) $(call sim_check,torch-own.words torch-shared.words) \
 	    'tests/sim/mutations.sh $(BUILD)'
+
+# One at a time, since two of them boot a system under one name.
+test-rest: ## As root: run every suite that `make test` leaves out, but the GPU check
+	@failed=; for suite in long aarch64 wheel service packages; do $(MAKE) test-$$suite || failed="$$failed test-$$suite"; done; \
+	    test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 
 bench: ## Measure syncbn beside its peers and the hardware, as a table and as build/bench.json
 	@packaging/packages.sh install build test bench

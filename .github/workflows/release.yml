@@ -26,6 +26,14 @@ jobs:
             exit 1
           fi
 
+  ci:
+    needs: version
+    uses: ./.github/workflows/ci.yml
+
+  weekly:
+    needs: version
+    uses: ./.github/workflows/weekly.yml
+
   portable:
     needs: version
     runs-on: ubuntu-24.04
@@ -65,7 +73,7 @@ jobs:
           if-no-files-found: error
 
   release:
-    needs: [portable, debian]
+    needs: [ci, weekly, portable, debian]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
