@@ -1,8 +1,8 @@
 """Runs a forward that _rewrite.py has rewritten, with each norm deferred until its use is known.
 
 A deferred norm takes an addition and then an activation into one call of the library. Before
-anything else happens it runs as it stands. So at most one is pending, nothing can tell that it ran
-late, and the ranks keep one order of exchanges even if they differ in what they fuse. Nothing is
+anything else happens it runs as it stands. So at most one is pending, the model's code never sees
+it, and the ranks keep one order of exchanges even if they differ in what they fuse. Nothing is
 remembered from one step to the next, so nothing can go stale.
 """
 

@@ -1,4 +1,4 @@
-"""When a norm may be deferred, and a call followed, without anyone being able to tell."""
+"""When a norm may be deferred, and a call followed, without changing what the model computes."""
 
 from __future__ import annotations
 
