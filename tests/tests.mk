@@ -12,8 +12,8 @@ $(BUILD)/tests/unit-%: $(BUILD)/obj/tests/unit/test_%.o $(KERNELS) $(DAEMON_COMM
 
 $(BUILD)/tests/unit-interpose: $(call objects,daemon/worker/sandbox/interpose.c)
 $(BUILD)/tests/unit-polling: $(call objects,daemon/worker/polling.c)
-$(BUILD)/tests/unit-stats: $(call objects,daemon/worker/stats.c daemon/worker/local_ranks.c)
-$(BUILD)/tests/unit-mailbox: $(call objects,$(patsubst %,daemon/worker/%.c,affinity loop polling control exchange reporter local_ranks stats))
+$(BUILD)/tests/unit-stats: $(call objects,daemon/worker/stats.c daemon/worker/local_ranks.c daemon/worker/payloads.c)
+$(BUILD)/tests/unit-mailbox: $(call objects,$(patsubst %,daemon/worker/%.c,affinity loop polling control exchange reporter local_ranks payloads stats))
 
 SYSTEM_TESTS :=  $(call programs_in,system,system)
 $(BUILD)/tests/system-sandbox: $(call objects,$(patsubst %,daemon/worker/sandbox/%.c,landlock paths seccomp) daemon/common/log.c)
@@ -30,7 +30,7 @@ $(BUILD)/tests/cluster-%: $(BUILD)/obj/tests/cluster/test_%.o $(SUPPORT) $(STREA
 # The model plays the network, processes and clients around these.
 MODEL := $(call objects,$(filter-out tests/model/test_%,$(wildcard tests/model/*.c)) tests/support/expect.c \
            $(filter-out %/process.c %/environment.c,$(wildcard daemon/node/*.c)) \
-           $(patsubst %,daemon/worker/%.c,local_ranks reporter exchange stats transport/partial transport/allreduce)) \
+           $(patsubst %,daemon/worker/%.c,local_ranks payloads reporter exchange stats transport/partial transport/allreduce)) \
          $(call daemon_objects,coordinator) $(STREAM) $(DAEMON_COMMON) $(call objects,client/error.c client/stopwatch.c)
 MODEL_TESTS := $(call programs_in,model,model)
 $(BUILD)/tests/model-%: $(BUILD)/obj/tests/model/test_%.o $(MODEL)

@@ -1,5 +1,6 @@
 #include "daemon/worker/exchange.h"
 
+#include "daemon/worker/payloads.h"
 #include "daemon/worker/stats.h"
 
 static void reply(struct exchange *exchange, struct step_result *result)
@@ -30,8 +31,8 @@ static sbn_status gather(struct exchange *exchange, struct step_result *result,
 {
     struct local_ranks *local = exchange->local;
     const int incomplete = local->incomplete;
-    const bool is_merged = local_ranks_merge(local, exchange->total);
-    local_ranks_read_ahead(local);
+    const bool is_merged = payloads_merge(local, exchange->total);
+    payloads_read_ahead(local);
     result->has_news |= local->incomplete < incomplete;
     result->gathered = local->posted == local->size && local->incomplete == 0;
     if (!result->gathered)

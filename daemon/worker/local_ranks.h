@@ -51,17 +51,6 @@ void local_ranks_resume(struct local_ranks *local, uint64_t sequence, bool repla
 /* Brings `ranks` up to date, but for their payloads. Returns whether anything has changed. */
 bool local_ranks_observe(struct local_ranks *local, uint64_t now);
 
-/* Adds requests to the total in the order of their ranks, up to the first word that is missing, or
- * the first request that is malformed or does not agree. Returns whether it has them all. */
-bool local_ranks_merge(struct local_ranks *local, struct partial *total);
-
-/* Reads one more request that cannot be merged yet. That brings it into this core's cache, and
- * shows whether it is complete. */
-void local_ranks_read_ahead(struct local_ranks *local);
-
-/* The lowest channel in which a rank's request holds an infinity or a NaN, or -1. */
-int local_ranks_find_non_finite(const struct local_ranks *local, int rank);
-
 /* Replies with the whole group's total, and starts the next exchange. The total must be finished
  * unless all ranks have posted words, and `words` must hold it if any has. */
 void local_ranks_reply(struct local_ranks *local, const struct partial *total,

@@ -1,5 +1,7 @@
 #include "daemon/worker/stats.h"
 
+#include "daemon/worker/payloads.h"
+
 /* Shorter waits are not worth comparing names for. */
 #define COSTLY_FROM (SBN_MILLISECOND / 10)
 
@@ -18,7 +20,7 @@ bool stats_count_non_finite(const struct local_ranks *local, enum sbn_operation 
     struct non_finite *first = &stats->non_finite[operation == SBN_OP_SUMS];
     for (int rank = 0; rank < local->size && !first->sequence; rank++) {
         const struct sbn_header *request = &local->ranks[rank].request;
-        int channel = local_ranks_find_non_finite(local, rank);
+        int channel = payloads_find_non_finite(local, rank);
         if (channel < 0)
             continue;
         first->rank = rank;
