@@ -33,6 +33,12 @@ static void no_word_outlasts_its_exchange(struct rank *self)
                                     .dims = 3,
                                     .images = {seed % 5, 2},
                                     .spatial = {seed % 3 ? 8 : 264}});
+    for (int exchange = 0; exchange < 2; exchange++)
+        EXPECT_OK(simple_reduce(self->group, "on the host"));
+    const struct sbn_word_slot *slots = self->group->segment->words.slots;
+    for (int slot = 0; slot < SBN_WORD_SLOTS; slot++)
+        for (int word = 0; word < COUNT_OF(slots->request); word++)
+            EXPECT(slots[slot].request[word] == 0 && slots[slot].reply[word] == 0);
 }
 
 /* A few values are one step above the rest, so the mean is up to 10^5 deviations from 0. */

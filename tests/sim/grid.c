@@ -12,6 +12,7 @@
 #include <utlist.h>
 
 enum { PLACES = 2, MOST_MULTIPROCESSORS = 256, NO_ROOM = -1 };
+enum { USUAL_LATENESS = 2, RARE_LATENESS = 20 };
 
 struct grid {
     const struct sim_kernel *kernel;
@@ -102,10 +103,14 @@ static void take_turns(void)
     struct runner *next = start_block(grid);
     if (!next) {
         next = self->next;
-        /* Once a round, so that the worker can act on what has landed so far. */
+        /* Once a round, so that the worker can act on what has landed so far. On a busy machine
+         * only a sleep lets it. */
         if (next == grid->resident) {
             sim_bus_tick(&grid->bus);
-            sched_yield();
+            if (grid->bus.count > 0 && grid->bus.lateness == RARE_LATENESS)
+                usleep(200);
+            else
+                sched_yield();
         }
     }
     if (next != self) {
@@ -143,7 +148,6 @@ static void *be_a_runner(void *runner)
 
 void sim_run_kernel(const struct sim_kernel *kernel, const void *parameter)
 {
-    enum { USUAL_LATENESS = 2, RARE_LATENESS = 20 };
     struct grid grid = {kernel,
                         parameter,
                         sim_context,
