@@ -105,14 +105,13 @@ def test_a_blocked_wait_can_be_ended(ending):
 
 @alone
 def test_a_stopwatch_leaves_out_a_suspension():
-    stopwatch, own = Stopwatch(), os.getpid()
+    started, stopwatch, own = time.monotonic(), Stopwatch(), os.getpid()
     if os.fork() == 0:
         with contextlib.suppress(OSError):
             os.kill(own, signal.SIGSTOP)
             time.sleep(2)
             os.kill(own, signal.SIGCONT)
         os._exit(0)
-    started = time.monotonic()
     stopwatch.sleep(0.5)
     os.wait()
     assert time.monotonic() - started - stopwatch.read() > 1.5
