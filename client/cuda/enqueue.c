@@ -1,8 +1,8 @@
 /* A layer call on a CUDA stream.
  *
- * Normally a kernel does the exchange itself and the host only enqueues. A kernel that
- * polls would hold up a peer on the same GPU, though. So until the worker has said that no peer is
- * there, the kernel only posts, the host waits, and a small kernel collects the reply. */
+ * Normally a kernel does the exchange itself and the host only enqueues. A kernel that polls would
+ * hold up a peer on the same GPU, though. So until the worker has said that no peer is there, the
+ * kernel only posts, the host waits, and a small kernel collects the reply. */
 #include "client/cuda/attachment.h"
 #include "client/cuda/pointers.h"
 #include "client/drain.h"

@@ -1,7 +1,7 @@
 // The control block: the one block of a kernel that has no tile. It posts the header, and alone
-// decides whether the exchange has succeeded. It has if the worker publishes the reply before the
-// host abandons the group. The host keeps the time, since a GPU cannot tell that its job is
-// suspended.
+// decides how the exchange has ended. The exchange succeeds if the worker publishes the reply
+// before the host abandons the group. The host keeps the time, since a GPU cannot tell that its job
+// is suspended.
 #pragma once
 
 #include "kernels/cuda/batches.cuh"

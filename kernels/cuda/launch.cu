@@ -71,7 +71,7 @@ cudaError_t launch(Kernel kernel, int blocks, const sbn_cuda_call &call, cudaStr
     return launch(kernel, blocks, call, call.overlaps, stream, threads);
 }
 
-// Makes a copy of a call that of its reduction, but for the plan. A mask is counted here.
+// Adjusts a copy of a call for its reduction, apart from the plan. It also counts a mask.
 cudaError_t prepare_reduction(sbn_cuda_call &call, cudaStream_t stream)
 {
     sbn_layer &layer = call.layer;
@@ -93,7 +93,7 @@ cudaError_t prepare_reduction(sbn_cuda_call &call, cudaStream_t stream)
     return cudaSuccess;
 }
 
-// The same, for its transform.
+// Adjusts a copy of a call for its transform, apart from the plan.
 void prepare_transform(sbn_cuda_call &call)
 {
     call.is_gated = sbn_can_gate_once(&call.layer);
