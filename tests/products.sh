@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Usage: products.sh BUILD [cuda]
-# Tests what the build makes, as someone who installs it and links against it meets it.
+# Tests what the build makes, as someone who installs it and links against it meets it. With `cuda`,
+# it tests what differs in a build with CUDA.
 # shellcheck disable=SC2317 # tests are called by name
 set -u
 build=$(realpath "$1")
-with_cuda=${2:-}
 # shellcheck source=tests/tap.sh
 . tests/tap.sh
 prefix=$scratch/stage/opt/syncbn
@@ -200,13 +200,12 @@ gpu_check() {
 
 the_gpu_check_lists_a_skipped_part_as_not_run() {
     PYTHON=false gpu_check 2 training health memcheck
-    gpu_check 0 bench
+    gpu_check 0 memory
     cd "$scratch/results of a check"
     grep '^training *not run: .*no PyTorch' summary.txt
     grep '^memcheck *not run: .*compute-sanitizer' summary.txt
     grep '^health *passed' summary.txt
     grep 'a layer ran on 8 GPUs' health.log
-    grep '"ratio"' bench.json
 }
 
 the_gpu_check_ends_all_that_a_late_part_started_and_goes_on() {
@@ -256,30 +255,29 @@ the_gpu_check_fails_where_there_is_no_gpu() {
     test "$(du -sm --apparent-size "$scratch/moved" | cut -f 1)" -lt 55
 }
 
-check_with_cuda() {
-    if [ -n "$with_cuda" ]; then check "$@"; else skip "$1" "there is no nvcc"; fi
-}
-
 check the_libraries_export_the_header_and_nothing_else
 check the_shared_library_has_a_soname_and_needs_only_libc
 check the_library_has_no_way_to_print_or_exit
 check an_installation_serves_a_cxx_program_through_pkg_config "$1"
-check the_sample_configuration_needs_only_a_key
-check every_option_has_a_manual_entry_and_completes
-check the_manual_has_the_prototype_of_every_function
-check each_alert_fires_for_its_fault_alone
-check the_daemon_links_no_transport
 check the_static_library_links_alone
-check the_readme_example_builds_and_runs
-check the_backward_example_prints_the_documented_gradients
-check the_cuda_example_prints_the_documented_output_on_simulated_gpus
-check synchronized_training_follows_one_process_and_local_training_does_not
-check the_trainer_gets_the_same_losses_on_simulated_gpus
-check the_report_gives_the_median_ratio_and_its_interval
-check the_gpu_check_lists_a_skipped_part_as_not_run
-check the_gpu_check_ends_all_that_a_late_part_started_and_goes_on
-check_with_cuda every_kernel_compiles_for_every_target_without_spills
-check_with_cuda no_multiply_and_add_can_be_fused_unless_the_source_says_so
-check_with_cuda an_exchange_in_words_has_no_fence_before_its_last_signal
-check_with_cuda the_gpu_check_fails_where_there_is_no_gpu
+if [ "${2:-}" = cuda ]; then
+    check every_kernel_compiles_for_every_target_without_spills
+    check no_multiply_and_add_can_be_fused_unless_the_source_says_so
+    check an_exchange_in_words_has_no_fence_before_its_last_signal
+    check the_gpu_check_fails_where_there_is_no_gpu
+else
+    check the_sample_configuration_needs_only_a_key
+    check every_option_has_a_manual_entry_and_completes
+    check the_manual_has_the_prototype_of_every_function
+    check each_alert_fires_for_its_fault_alone
+    check the_daemon_links_no_transport
+    check the_readme_example_builds_and_runs
+    check the_backward_example_prints_the_documented_gradients
+    check the_cuda_example_prints_the_documented_output_on_simulated_gpus
+    check synchronized_training_follows_one_process_and_local_training_does_not
+    check the_trainer_gets_the_same_losses_on_simulated_gpus
+    check the_report_gives_the_median_ratio_and_its_interval
+    check the_gpu_check_lists_a_skipped_part_as_not_run
+    check the_gpu_check_ends_all_that_a_late_part_started_and_goes_on
+fi
 finish

@@ -15,7 +15,7 @@ jobs:
       fail-fast: false
       matrix:
         # The second takes the newest PyTorch, which the simulator may not serve.
-        target: [test-rest, test-torch TORCH=torch]
+        target: [test-rest, test-torch TORCH=newest]
     runs-on: ubuntu-24.04
     timeout-minutes: 300
     container:

@@ -1,5 +1,4 @@
 PYTHON ?= python3
-VENV := $(BUILD)/venv
 UV := $(BUILD)/uv/bin/uv
 WHEELS := $(BUILD)/local-wheel
 PYTHON_SOURCES := pyproject.toml $(wildcard client/torch/*.py client/torch/*.pth client/torch/syncbn_torch/*.py)
@@ -40,13 +39,17 @@ wheel: | $(UV) ## Build the PyTorch package for any system with glibc 2.28, in b
 # Usage: $(PORTABLE_MAKE) TARGET..., for $(BUILD)/portable. It needs $(UV).
 PORTABLE_MAKE = $(UV) run --quiet --no-project --python $(PYTHON) --with py-rattler client/torch/toolchain.py $(BUILD)
 
-# The simulator uses private names of this release. TORCH chooses another, such as torch==2.4.0.
-SIMULATED_TORCH := torch==2.16.0
+# An environment for each release of PyTorch. The simulator uses private names of the default one.
+SIMULATED_TORCH := 2.16.0
+OLDER_TORCHES := 2.4.0 2.11.0
 TORCH ?= $(SIMULATED_TORCH)
-$(VENV)/filled: tests/torch/requirements.txt client/torch/torch.mk | $(UV)
-	@echo "  VENV  $(VENV)"
-	$(Q)$(UV) venv --quiet --clear --python $(PYTHON) $(VENV)
-	$(Q)$(UV) pip install --quiet --python $(VENV) -r $< $(TORCH) && touch $@
+venv_of = $(BUILD)/venv-$1
+VENV := $(call venv_of,$(TORCH))
+$(BUILD)/venv-%/filled: $(wildcard tests/torch/requirements*.txt) | $(UV)
+	@echo "  VENV  $(@D)"
+	$(Q)$(UV) venv --quiet --clear --python $(PYTHON) $(@D)
+	$(Q)$(UV) pip install --quiet --python $(@D) $(if $(filter newest,$*),,torch==$*) \
+	    $(addprefix -r ,$(wildcard tests/torch/requirements.txt tests/torch/requirements-$*.txt)) && touch $@
 
-$(VENV)/installed: $(VENV)/filled $(WHEELS)/built
-	$(Q)$(UV) pip install --quiet --python $(VENV) --reinstall --no-deps $(WHEELS)/*.whl && touch $@
+$(BUILD)/venv-%/installed: $(BUILD)/venv-%/filled $(WHEELS)/built
+	$(Q)$(UV) pip install --quiet --python $(@D) --reinstall --no-deps $(WHEELS)/*.whl && touch $@

@@ -47,16 +47,6 @@ $(BUNDLE)/run $(SIM_BUNDLE)/run: $(BUILD)/%-check/run: $(BUNDLED)
 	@echo "  PACK  $(@D)"
 	$(Q)UV=$(UV) PYTHON=$(PYTHON) FASHION_MNIST=$(FASHION_MNIST) tests/cuda/bundle.sh $(BUILD) $* $(CUDA_PROGRAM_NAMES)
 
-# For tests/run.sh. The simulator serves one release of PyTorch.
-sim_check = 'env $2 PYTHON=$(abspath $(VENV))/bin/python $(PYTHON_SETTINGS) $(SIM_BUNDLE)/run --limit 1200 --out $(BUILD)/sim-results/$(subst $() ,-,$(strip $1 $2)) $1'
-SIM_TORCH_CHECKS = $(if $(filter $(SIMULATED_TORCH),$(TORCH)), \
-    $(call sim_check,torch-own) $(call sim_check,torch-shared) $(call sim_check,training torch-cuda torch-bench torch-compiled) \
-    $(call sim_check,training.words torch-cuda.words) $(call sim_check,training torch-cuda,CUDA_SIM_DEVICES=1), \
-    'echo ok \# SKIP PyTorch on the simulator, since that serves only $(SIMULATED_TORCH)')
-both_exchanges = $1 $(1:=.words)
-SIM_CHECKS = $(SIM_TORCH_CHECKS) $(call sim_check,values) $(call sim_check,values.words words residency) \
-    $(call sim_check,$(call both_exchanges,streams memory health alone sit-out) nccl bench) 'tests/sim/mutations.sh --match'
-
 .PHONY: gpu-bundle gpu-check
 gpu-bundle: ## Build the GPU check as a folder that runs with only the driver
 	@test -n '$(NVCC)' || { echo "The GPU check needs a GPU, and nvcc to build it. There is no nvcc here." >&2; exit 1; }

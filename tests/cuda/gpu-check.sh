@@ -65,12 +65,17 @@ pytest() {
 }
 
 package_tests() {
-    pytest "$1" --numprocesses=$(($(nproc) < 24 ? ($(nproc) + 2) / 3 : 8)) \
+    pytest "$1" --numprocesses=$(($(nproc) < 4 ? 0 : $(nproc) < 24 ? ($(nproc) + 2) / 3 : 8)) \
         --ignore=tests/torch/test_{wheel,header,store,recipes,resnet,training,cuda}.py
 }
 
+report() {
+    "$native/tests/bench-report" "$out/$part.json"
+    grep -q '"ratio"' "$out/$part.json"
+}
+
 pytorch_benchmark() {
-    TEST_GPUS=1 python tests/bench/pytorch_gpu.py $brief "$@" | "$native/tests/bench-report" "$out/$part.json"
+    TEST_GPUS=1 python tests/bench/pytorch_gpu.py $brief "$@" | report
 }
 
 # It travels compressed, since it is as large as all the rest.
@@ -105,7 +110,7 @@ perform() {
         package_tests "$gpus"
         ;;
     torch-shared) package_tests shared ;;
-    bench) "$native/tests/bench" $brief | "$native/tests/bench-report" "$out/$part.json" ;;
+    bench) "$native/tests/bench" $brief | report ;;
     torch-bench) pytorch_benchmark steps layers masks ;;
     torch-compiled) pytorch_benchmark compiled ;;
     wheel) test_with_the_wheels_library ;;

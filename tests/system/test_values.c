@@ -815,21 +815,38 @@ static void run_scenario(void **state)
     assert_true(run_job(scenario->ranks, enter_scenario, scenario));
 }
 
+/* The quick tier runs each scenario with one placement, and the broad tier with the others. */
+static bool is_in_this_tier(int scenario, int index)
+{
+    int placements = 0;
+    while (placement_at(placements))
+        placements++;
+    const char *tier = getenv("TEST_TIER");
+    return !tier || !*tier || (scenario % placements == index) == (strcmp(tier, "quick") == 0);
+}
+
 /* An argument names a scenario to skip. */
 int main(int argc, char **argv)
 {
     left_out = argc > 1 ? argv[1] : left_out;
     int failures = 0;
-    for (int index = 0; (placement = placement_at(index)); index++) {
+    for (int index = 0; placement_at(index); index++) {
         char names[COUNT_OF(scenarios)][128];
         struct CMUnitTest tests[COUNT_OF(scenarios)];
+        size_t count = 0;
         for (int i = 0; i < COUNT_OF(scenarios); i++) {
+            bool is_chosen = is_in_this_tier(i, index);
+            placement = placement_at(index);
             format_text(names[i], sizeof names[i], "%s (%s, size %d)", scenarios[i].name,
                         placement->name, scenarios[i].ranks);
-            tests[i] = (struct CMUnitTest){names[i], run_scenario, daemon_start, daemon_finish,
-                                           (void *)&scenarios[i]};
+            if (is_chosen)
+                tests[count++] = (struct CMUnitTest){names[i], run_scenario, daemon_start,
+                                                     daemon_finish, (void *)&scenarios[i]};
+            else
+                printf("# deselected - %s\n", names[i]);
         }
-        failures += cmocka_run_group_tests_name(placement->name, tests, NULL, NULL);
+        fflush(stdout);
+        failures += _cmocka_run_group_tests(placement->name, tests, count, NULL, NULL);
     }
     return failures != 0;
 }

@@ -3,10 +3,12 @@ import os
 import subprocess
 
 import pytest
+import torch
 
+import tiers
 import torchscript  # noqa: F401
 from nodes import two_nodes
-from ranks import LONG_IF_SIMULATED, PROGRAMS, syncbnctl, until
+from ranks import PROGRAMS, syncbnctl, until
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
@@ -16,38 +18,52 @@ for name in ("SYNCBN_SOCKET", "SYNCBN_TIMEOUT"):
     os.environ.pop(name, None)
 
 
+# The part of the tests that tiers.py assigns to it, or all of them.
+TIER = os.environ.get("TEST_TIER")
+deselected = set()
+
+
 def pytest_addoption(parser):
     parser.addoption("--tap", action="store_true", help="list the results for tests/run.sh")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Sharing a GPU changes only how ranks wait, and the other two files hardly use one."""
-    of_waiting = "test_failures", "test_join", "test_recovery", "test_uneven_on_gpus", "test_values"
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        if os.environ.get("TEST_GPUS") == "shared":
-            is_needed = item.path.stem in of_waiting
-        else:
-            is_needed = item.path.stem not in ("test_frameworks", "test_set_up")
-        for mark in () if is_needed else LONG_IF_SIMULATED:
-            item.add_marker(mark)
+        tiers.mark(item)
+    if TIER:
+        others = {item for item in items if tiers.tier_of(item) != TIER}
+        config.hook.pytest_deselected(items=list(others))
+        items[:] = [item for item in items if item not in others]
+
+
+def pytest_deselected(items):
+    deselected.update(item.nodeid for item in items)
+
+
+def pytest_sessionfinish(session):
+    getattr(session.config, "workeroutput", {})["deselected"] = list(deselected)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    deselected.update(getattr(node, "workeroutput", {}).get("deselected", ()))
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    forms = {
-        "passed": "ok - {}",
-        "skipped": "ok # SKIP {}",
-        "failed": "not ok - {}",
-        "error": "not ok - {}",
-    }
-    for outcome, form in forms.items() if config.getoption("tap") else ():
-        for report in terminalreporter.stats.get(outcome, []):
-            reason = (
-                f", since {report.longrepr[2].replace('Skipped: ', '')}"
-                if outcome == "skipped"
-                else ""
-            )
-            terminalreporter.write_line(form.format(report.nodeid + reason))
+    if not config.getoption("tap"):
+        return
+    settings = [os.environ.get(name) for name in ("TEST_GPUS", "SYNCBN_CUDA_EXCHANGE")]
+    where = f"({' '.join(filter(None, [f'PyTorch {torch.__version__}', *settings]))})"
+    lines = [f"# deselected - {name} {where}" for name in sorted(deselected)]
+    for outcome, start in (("passed", "ok -"), ("failed", "not ok -"), ("error", "not ok -")):
+        lines += [
+            f"{start} {each.nodeid} {where}" for each in terminalreporter.stats.get(outcome, [])
+        ]
+    for each in terminalreporter.stats.get("skipped", []):
+        reason = each.longrepr[2].replace("Skipped: ", "")
+        lines.append(f"ok # SKIP {each.nodeid} {where}, since {reason}")
+    terminalreporter.write_line("\n".join(lines))
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@ process that collects the tests must not compute."""
 
 import datetime
 import functools
+import gc
 import inspect
 import json
 import logging
@@ -28,8 +29,7 @@ import syncbn_torch
 SHARE_A_GPU = os.environ.get("TEST_GPUS") == "shared"
 GPUS = 1 if SHARE_A_GPU else int(os.environ.get("TEST_GPUS", "0"))
 DEVICE = "cuda" if GPUS else "cpu"
-# A module's marks. PyTorch takes several times as long on the simulator.
-LONG_IF_SIMULATED = [pytest.mark.long, pytest.mark.simulated] if "simulator" in sys.modules else []
+IS_SIMULATED = "simulator" in sys.modules
 PROGRAMS = Path(syncbn_torch.__file__).parent / "native" / "bin"
 LIFETIME = int(os.environ.get("TEST_LIFETIME", "300"))
 
@@ -144,8 +144,11 @@ def run(
         ranks = [
             forking.Process(target=_be_rank, args=(main, rank, *settings)) for rank in range(size)
         ]
+        # A collection in a rank would go through PyTorch's objects, and so copy their pages.
+        gc.freeze()
         for rank in ranks:
             rank.start()
+        gc.unfreeze()
         wanted = statuses or [0] * size
         deadline = time.monotonic() + LIFETIME
         while any(rank.is_alive() for rank in ranks) and time.monotonic() < deadline:

@@ -11,10 +11,8 @@ from torch.utils import checkpoint
 import syncbn_torch
 from blocks import SHAPE, WithActivation, chain, check_step, fused_twins
 from oracle import assert_near, batches, compare_step, randomized, twins
-from ranks import LONG_IF_SIMULATED, alone, failure_of, kill_own_daemon, on_ranks
+from ranks import alone, failure_of, kill_own_daemon, on_ranks
 from uneven import checkpointed
-
-pytestmark = LONG_IF_SIMULATED
 
 
 def network():

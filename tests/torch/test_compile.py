@@ -77,6 +77,7 @@ def test_only_the_reductions_are_opaque_and_the_precision_stays(rank, dtype):
         assert all(each is None or each.dim() < 4 for each in tree_leaves(opaque.meta["val"]))
 
 
+@pytest.mark.broad
 @on_ranks(3)
 def test_one_graph_with_dynamic_shapes_no_momentum_and_an_empty_rank(rank):
     layers = [nn.BatchNorm2d(3, momentum=None), nn.Tanh(), nn.BatchNorm2d(3)]
@@ -101,7 +102,9 @@ class Branches(nn.Module):
         return self.twice(x) * self.twice(x) + wide + self.right(x)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.broad)]
+)
 @on_ranks(2)
 def test_a_compiled_rank_keeps_step_with_an_eager_one(rank, backend):
     model, plain = twins(randomized(Branches()).double())
@@ -110,6 +113,7 @@ def test_a_compiled_rank_keeps_step_with_an_eager_one(rank, backend):
         compare_step(model, plain, batches([2, 3], 3, 4), call=call, needs_grad=rank == 0)
 
 
+@pytest.mark.broad
 @pytest.mark.parametrize("order", ["compile first", "wrap first"])
 @on_ranks(2)
 def test_under_distributed_data_parallel(rank, order):
@@ -175,6 +179,7 @@ def test_equal_blocks_share_their_graphs(rank):
     assert counter.frame_count == 1
 
 
+@pytest.mark.broad
 @pytest.mark.skipif(not WHOLE, reason="its compiler is not asked for them")
 def test_the_import_needs_none_of_the_compilers_private_names():
     program = """if True:
@@ -205,6 +210,7 @@ def test_one_rank_that_traces_in_training_disturbs_no_other(rank, tracer):
         compare_step(model, plain, batches([2, 3], 3, 2, 2))
 
 
+@pytest.mark.broad
 @pytest.mark.skipif(not WHOLE, reason="it has neither in this form")
 @pytest.mark.parametrize("way", ["compiled autograd", "selective checkpoint"])
 @on_ranks(2)

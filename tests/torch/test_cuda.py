@@ -147,6 +147,7 @@ def test_a_capture_with_no_step_before_it_says_what_to_do(rank):
     barrier()
 
 
+@pytest.mark.broad
 @on_gpus(2)
 def test_reduce_overhead_replays_graphs_and_equals_one_process(rank, tmp_path):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path)
@@ -301,6 +302,7 @@ def end_ahead_of_the_peer(store, code):
         dist.destroy_process_group()
 
 
+@pytest.mark.broad
 @pytest.mark.parametrize(
     ("ending", "forked"),
     [*((ending, True) for ending in ENDINGS), ("SystemExit", False), ("success", False)],

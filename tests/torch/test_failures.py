@@ -119,6 +119,7 @@ def fail_after_a_step(rank, store):
     failure_of(lambda: step(model.stem), "PEER", "KeyError: 'no such label'")
 
 
+@pytest.mark.broad
 @pytest.mark.skipif(DEVICE != "cpu", reason="its ranks are not those of the harness")
 @alone
 def test_the_others_quote_an_exception_under_spawn(tmp_path):

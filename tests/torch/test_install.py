@@ -124,6 +124,7 @@ def test_the_variable_imports_nothing_that_is_not_needed():
     assert python(f"import sys; {OURS}", "1").stdout == "['_syncbn_autoinstall']\n"
 
 
+@pytest.mark.broad
 @once
 @pytest.mark.parametrize(
     ("setting", "imports", "module"),

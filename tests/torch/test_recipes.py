@@ -27,6 +27,7 @@ def models(tmp_path_factory):
     return folder
 
 
+@pytest.mark.broad
 @pytest.mark.parametrize("framework", ["lightning", "timm", "mmengine", "transformers", "monai"])
 @alone
 def test_two_ranks_equal_one_process(models, framework):

@@ -34,6 +34,7 @@ def test_it_equals_one_process(one_process):
     run(3, expect_the_same(one_process))
 
 
+@pytest.mark.broad
 def test_it_does_across_two_nodes_with_no_daemon_started_by_hand(one_process, nodes):
     run(
         3,
@@ -43,6 +44,7 @@ def test_it_does_across_two_nodes_with_no_daemon_started_by_hand(one_process, no
     )
 
 
+@pytest.mark.broad
 def test_unsynchronized_batch_norm_does_not(one_process):
     def main(rank):
         assert distance(rank, one_process, lambda model: model) > 1e-2

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import syncbn_torch
 from blocks import SHAPE, Yolo, chain, fusions
 from oracle import batches
-from ranks import DEVICE, LONG_IF_SIMULATED, failure_of, kill_own_daemon, on_ranks
+from ranks import DEVICE, failure_of, kill_own_daemon, on_ranks
 from uneven import (
     Blocks,
     assert_same_state,
@@ -27,7 +27,6 @@ from uneven import (
     twins,
 )
 
-pytestmark = LONG_IF_SIMULATED
 allow_skips = functools.partial(syncbn_torch.convert_sync_batchnorm, allow_skips=True)
 
 

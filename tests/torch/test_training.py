@@ -17,7 +17,7 @@ import dense_models
 import resnet
 import syncbn_torch
 from gpus import assert_kernels_poll, average_gradients, distribute, needs_a_gpu, own_device
-from ranks import GPUS, barrier, run
+from ranks import GPUS, IS_SIMULATED, barrier, run
 
 pytestmark = needs_a_gpu
 
@@ -25,7 +25,7 @@ EXAMPLE = Path(__file__).parents[2] / "client/torch/examples/segment.py"
 segment = types.SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
 STEPS = 10
 USES_WORDS = os.environ.get("SYNCBN_CUDA_EXCHANGE") == "words"
-DENSE_SIZE = (32, 64) if "simulator" in sys.modules else (96, 160)
+DENSE_SIZE = (32, 64) if IS_SIMULATED else (96, 160)
 # In float32, one process is itself 1e-4 from float64 by then. Leaving one rank out makes 9e-2.
 WITHIN = {torch.float64: 1e-9, torch.float32: 2e-3}
 

@@ -31,6 +31,7 @@ def local_repository(folder):
     return f"git+file://{folder}"
 
 
+@pytest.mark.broad
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_example_runs_under_torchrun(tmp_path, source):
     uv, venv = BUILD / "uv/bin/uv", tmp_path / "venv"
