@@ -165,6 +165,8 @@ def test_export_and_onnx_give_plain_nodes_in_eval(rank, tmp_path):
     assert torch.equal(program.module()(x), model(x))
     torch.onnx.export(model, (x,), str(tmp_path / "model.onnx"))
     kinds = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
+    # The older exporter shares equal buffers through these.
+    kinds = [kind for kind in kinds if kind != "Identity" or torch.__version__ >= "2.9"]
     assert kinds == ["BatchNormalization", "Tanh", "BatchNormalization"]
 
 

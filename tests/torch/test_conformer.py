@@ -14,6 +14,7 @@ from uneven import assert_same_values, checkpointed, learn
 
 transformers = pytest.importorskip("transformers")
 SAMPLES_A_FRAME = 8
+RETURNS_TUPLES = transformers.__version__.startswith("4.")
 
 
 def conformer():
@@ -54,9 +55,9 @@ def test_it_trains_as_one_process_would(rank, checkpoints):
 
     def on_some_rows(forward, number, x, attention_mask, **rest):
         rows = ran[:, number].repeat_interleave(2).nonzero().view(-1).to(x.device)
-        if not len(rows):
-            return x
-        return x.index_copy(0, rows, forward(x[rows], attention_mask[rows], **rest))
+        y = forward(x[rows], attention_mask[rows], **rest) if len(rows) else x[rows]
+        y = x.index_copy(0, rows, y[0] if len(rows) and RETURNS_TUPLES else y)
+        return (y, None) if RETURNS_TUPLES else y
 
     for number, (ours, theirs) in enumerate(zip(model.encoder.layers, plain.encoder.layers)):
         ours.register_forward_pre_hook(lambda *_, n=number: ran[rank, n].fill_(1) and None)
