@@ -31,6 +31,9 @@ sim_check = 'env $(PYTHON_SETTINGS) $2 PYTHON=$(abspath $(SIM_VENV))/bin/python 
 with_words = $(1:=.words)
 SIM_PARTS := streams memory health alone sit-out
 
+# A node's only rank dies while its worker is stopped.
+MODEL_REGRESSION := '$(BUILD)/tests/model-groups 1 46328'
+
 # Each suite runs in $(BUILD)/cpu, as the target of its name with "run-" in place of "test-".
 .PHONY: test test-broad test-torch test-long test-rest test-service test-wheel fuzz bench \
         run-quick run-area run-broad run-cuda run-torch run-long run-fuzz \
@@ -54,7 +57,7 @@ run-quick:
 	@$(MAKE) $(PARALLEL) test-programs
 	@$(RUN) $(call pytest,$(TORCH),$(QUICK)) $(call sim_check,torch-cuda torch-own,$(QUICK)) \
 	    $(call sim_check,values,$(QUICK)) 'env $(QUICK) $(BUILD)/tests/system-values' $(MODEL_TESTS) \
-	    'tests/products.sh $(BUILD)' 'tests/sim/mutations.sh --match' \
+	    'tests/products.sh $(BUILD)' $(MODEL_REGRESSION) 'tests/sim/mutations.sh --match' \
 	    -- $(call sim_check,$(SIM_PARTS) nccl words residency) $(WAITING)
 
 # An area is a test file's name, such as failures, or that with its folder, such as torch-failures.

@@ -88,7 +88,8 @@ bool wait_is_live(const struct group *group, uint64_t now)
     FOR_EACH (rank, group->ranks.list)
         if (rank->client && rank->departure == LEFT)
             return true;
-    return wait_clock_is_live(&group->waits.clock, now);
+    /* With no rank left here, only the worker can tell the other nodes what they posted. */
+    return !ranks_have_clients(group) || wait_clock_is_live(&group->waits.clock, now);
 }
 
 void wait_ask_location(struct group *group, const struct location *location)
