@@ -14,7 +14,7 @@
 static void send_start(const struct global_group *group, uint32_t node)
 {
     uint8_t nonces[SBN_MAX_NODE_RANKS][SBN_NONCE_SIZE];
-    int count = group->placement.nodes[node].count;
+    int count = group->nodes.placed[node].count;
     for (int i = 0; i < count; i++)
         memcpy(nonces[i], group->registry.ranks[rank_on_node(group, node, i)].nonce,
                SBN_NONCE_SIZE);
@@ -49,9 +49,9 @@ static void send_neighbours(const struct global_group *group, uint32_t node)
     advance.advance.replays = group->bootstrap.most_replies != group->bootstrap.fewest_replies;
     const struct remote_worker **remote = advance.advance.remotes;
     for (int i = 0; i < schedule.neighbour_count; i++)
-        *remote++ = &group->placement.nodes[schedule.neighbours[i]].worker;
+        *remote++ = &group->nodes.starting[schedule.neighbours[i]].worker;
     if (schedule_find_neighbour(&schedule, 0) < 0)
-        *remote++ = &group->placement.nodes[0].worker;
+        *remote++ = &group->nodes.starting[0].worker;
     advance.advance.remote_count = (uint32_t)(remote - advance.advance.remotes);
     send_to_node(peer_of_node(group, node), &advance);
 }
@@ -59,7 +59,7 @@ static void send_neighbours(const struct global_group *group, uint32_t node)
 static void begin_admitting(struct global_group *group, uint64_t now)
 {
     const struct topology *topology = &group->placement.topology;
-    const struct group_node *nodes = group->placement.nodes;
+    const struct starting_node *nodes = group->nodes.starting;
     uint64_t fewest = group->bootstrap.fewest_replies, most = group->bootstrap.most_replies;
     if (most - fewest > 1 || most > MOST_REPLIES)
         lifecycle_end(group, END_BROKEN,
@@ -91,7 +91,7 @@ void bootstrap_receive(struct global_group *group, const struct cluster_message 
                        uint64_t now)
 {
     struct bootstrap *bootstrap = &group->bootstrap;
-    struct group_node *node = &group->placement.nodes[reached->node];
+    struct starting_node *node = &group->nodes.starting[reached->node];
     enum phase phase = reached->reached.phase;
     if ((int)phase != (int)group->lifecycle.state || node->phase == phase)
         return;
@@ -130,7 +130,7 @@ void bootstrap_describe(const struct global_group *group, struct sbn_error *why)
     bool connects = group->lifecycle.state == GLOBAL_CONNECTING;
     sbn_error_set(why, SBN_ERR_NETWORK, "the worker did not %s on", connects ? "connect" : "start");
     for (uint32_t node = 0, named = 0; node < placement->topology.nodes && named < 8; node++)
-        if ((int)placement->nodes[node].phase != (int)group->lifecycle.state)
+        if ((int)group->nodes.starting[node].phase != (int)group->lifecycle.state)
             sbn_error_append(why, "%s %s", named++ ? "," : "",
                              placement->topology.names[node].host);
     if (connects)

@@ -26,11 +26,33 @@ struct global_group *global_group_create(struct global_group **list,
     return NULL;
 }
 
+static void free_nodes(struct group_nodes nodes)
+{
+    free(nodes.placed);
+    free(nodes.awaited);
+    free(nodes.starting);
+    free(nodes.reporting);
+    free(nodes.samples);
+}
+
+bool global_group_make_nodes(struct global_group *group, uint32_t count)
+{
+    struct group_nodes made = {
+        calloc(count, sizeof *made.placed), calloc(count, sizeof *made.awaited),
+        calloc(count, sizeof *made.starting), calloc(count, sizeof *made.reporting),
+        calloc(count, sizeof *made.samples)};
+    bool is_made = made.placed && made.awaited && made.starting && made.reporting && made.samples;
+    free_nodes(is_made ? group->nodes : made);
+    if (is_made)
+        group->nodes = made;
+    return is_made;
+}
+
 void global_group_free(struct global_group **list, struct global_group *group)
 {
     REMOVE(*list, group);
     topology_free(&group->placement.topology);
-    free(group->placement.nodes);
+    free_nodes(group->nodes);
     free(group->placement.ranks_by_node);
     free(group->registry.ranks);
     free(group->stall.exchange.who);

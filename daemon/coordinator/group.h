@@ -51,30 +51,40 @@ struct registry {
     struct sbn_error last_refusal; /* often the reason why the group does not form */
 };
 
-/* A node, by its number in the topology. Each generation starts these from zeros. */
-struct group_node {
-    int first, count; /* its ranks, in `ranks_by_node` */
+/* A node's ranks, in `ranks_by_node`. */
+struct placed_node {
+    int first, count;
+};
 
-    /* For rendezvous.c, while its ranks are missing. */
+/* While its ranks are missing. */
+struct awaited_node {
     struct peer *daemon;
     uint64_t asked_at, empty_at;      /* when it last answered that it has no ranks */
     uint64_t back_since, ended_since; /* by the clock of the waits */
+};
 
-    /* For bootstrap.c. */
+struct starting_node {
     enum phase phase;
     struct remote_worker worker;
+};
 
-    /* For stall.c. */
+struct reporting_node {
     uint64_t sequence; /* of its last report */
     struct sbn_error rejection, abandonment;
+};
 
-    uint64_t sample; /* for straggler.c: the last that it answered */
+/* By a node's number in the topology. Each generation starts these from zeros. */
+struct group_nodes {
+    struct placed_node *placed;       /* writer: placement.c */
+    struct awaited_node *awaited;     /* writer: rendezvous.c */
+    struct starting_node *starting;   /* writer: bootstrap.c */
+    struct reporting_node *reporting; /* writer: stall.c */
+    uint64_t *samples;                /* writer: straggler.c */
 };
 
 /* From the first generation on, or once a node has handed the topology back. */
 struct global_placement {
     struct topology topology;
-    struct group_node *nodes;
     uint16_t *ranks_by_node;
 };
 
@@ -135,6 +145,7 @@ struct global_group {
     struct stall stall;                        /* writer: stall.c */
     struct straggler_search straggler;         /* writer: straggler.c */
     struct published_status status;            /* writer: status.c */
+    struct group_nodes nodes;
 };
 
 static inline bool is_bootstrapping(const struct global_group *group)
@@ -149,7 +160,7 @@ static inline bool has_workers(const struct global_group *group)
 
 static inline int rank_on_node(const struct global_group *group, uint32_t node, int index)
 {
-    return group->placement.ranks_by_node[group->placement.nodes[node].first + index];
+    return group->placement.ranks_by_node[group->nodes.placed[node].first + index];
 }
 
 /* NULL unless the node's first rank is registered. */
@@ -162,6 +173,10 @@ static inline struct peer *peer_of_node(const struct global_group *group, uint32
 struct global_group *global_group_create(struct global_group **list,
                                          const struct cluster_message *message, uint64_t now);
 void global_group_free(struct global_group **list, struct global_group *group);
+
+/* Replaces the arrays that have an entry for each node. If memory runs out, it keeps the old ones.
+ */
+bool global_group_make_nodes(struct global_group *group, uint32_t count);
 
 /* Passes over those that have ended. */
 struct global_group *global_group_find(struct global_group *list, const char *id,

@@ -64,10 +64,10 @@ void lifecycle_retry_transport(struct global_group *group, const struct sbn_erro
 {
     bool was_running = group->lifecycle.state == GLOBAL_RUNNING, has_run = group->registry.has_run;
     int failures = group->lifecycle.transport_failures += was_running || !has_run;
-    /* One loss of a connection may be a neighbour's crash. A worker that opens has none yet. */
-    bool is_certain = !was_running && (is_notice || group->lifecycle.state == GLOBAL_OPENING);
-    if ((++group->lifecycle.fabric_failures > 1 || is_certain) &&
-        lifecycle_fall_back(group, why, now))
+    struct setback setback = {is_notice ? SETBACK_TIMEOUT : SETBACK_CONNECTION,
+                              group->lifecycle.state != GLOBAL_OPENING, was_running,
+                              ++group->lifecycle.fabric_failures};
+    if (points_to_the_fabric(setback) && lifecycle_fall_back(group, why, now))
         return;
     if (failures >= (has_run ? MOST_FAILURES : MOST_FAILURES_IN_A_JOIN)) {
         lifecycle_end(group, END_BROKEN,

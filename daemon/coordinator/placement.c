@@ -6,8 +6,7 @@
 static void adopt(struct global_group *group, struct topology topology, uint64_t now)
 {
     struct global_placement *placement = &group->placement;
-    struct group_node *nodes = topology.encoded.size ? calloc(topology.nodes, sizeof *nodes) : NULL;
-    if (!nodes) {
+    if (!topology.encoded.size || !global_group_make_nodes(group, topology.nodes)) {
         topology_free(&topology);
         lifecycle_end(group, END_BROKEN,
                       SBN_ERROR(SBN_ERR_SYSTEM,
@@ -17,9 +16,8 @@ static void adopt(struct global_group *group, struct topology topology, uint64_t
         return;
     }
     topology_free(&placement->topology);
-    free(placement->nodes);
     placement->topology = topology;
-    placement->nodes = nodes;
+    struct placed_node *nodes = group->nodes.placed;
     for (int rank = 0; rank < group->size; rank++)
         nodes[topology.node_of_rank[rank]].count++;
     for (int node = 0, first = 0; node < (int)topology.nodes; node++) {
@@ -28,7 +26,7 @@ static void adopt(struct global_group *group, struct topology topology, uint64_t
         nodes[node].count = 0;
     }
     for (int rank = 0; rank < group->size; rank++) {
-        struct group_node *node = &nodes[topology.node_of_rank[rank]];
+        struct placed_node *node = &nodes[topology.node_of_rank[rank]];
         placement->ranks_by_node[node->first + node->count++] = (uint16_t)rank;
     }
 }
@@ -36,7 +34,7 @@ static void adopt(struct global_group *group, struct topology topology, uint64_t
 void placement_decode(struct global_group *group, struct span encoded, uint64_t now)
 {
     struct topology topology;
-    if (!group->placement.nodes && topology_decode(&topology, encoded, group->size))
+    if (!group->nodes.placed && topology_decode(&topology, encoded, group->size))
         adopt(group, topology, now);
 }
 
@@ -66,12 +64,12 @@ bool placement_compute(struct global_group *group, uint64_t now)
     adopt(group, topology, now);
     const struct global_placement *placement = &group->placement;
     for (uint32_t node = 0; node < placement->topology.nodes; node++)
-        if (placement->nodes[node].count > SBN_MAX_NODE_RANKS)
+        if (group->nodes.placed[node].count > SBN_MAX_NODE_RANKS)
             lifecycle_end(group, END_BROKEN,
                           SBN_ERROR(SBN_ERR_LIMIT,
                                     "%s has %d of the group's ranks; the limit is %d",
                                     placement->topology.names[node].host,
-                                    placement->nodes[node].count, SBN_MAX_NODE_RANKS),
+                                    group->nodes.placed[node].count, SBN_MAX_NODE_RANKS),
                           now);
     return group->lifecycle.state != GLOBAL_ENDED;
 }

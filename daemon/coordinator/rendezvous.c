@@ -105,7 +105,7 @@ static uint64_t ask_for_topology(struct global_group *group, uint64_t now)
 /* Its own connection to the coordinator may take much longer to come back than this one. */
 static bool says_it_is_empty(struct global_group *group, uint32_t number, uint64_t now)
 {
-    struct group_node *node = &group->placement.nodes[number];
+    struct awaited_node *node = &group->nodes.awaited[number];
     struct cluster_message question = message_about(group, CLUSTER_GET_RANKS);
     question.node = number;
     if (now >= node->asked_at + SBN_WAIT_REPORTS / 2) {
@@ -120,7 +120,7 @@ void rendezvous_note_empty(struct global_group *group, const struct peer *from, 
 {
     if (number >= group->placement.topology.nodes)
         return;
-    struct group_node *node = &group->placement.nodes[number];
+    struct awaited_node *node = &group->nodes.awaited[number];
     if (node->daemon == from)
         node->empty_at = now;
 }
@@ -129,10 +129,10 @@ static void await_node(struct global_group *group, uint32_t number,
                        const struct global_group *undecided, struct net *net, bool is_private,
                        uint64_t now)
 {
-    struct group_node *node = &group->placement.nodes[number];
+    struct awaited_node *node = &group->nodes.awaited[number];
     const struct peer *daemon = NULL;
     int missing = -1;
-    for (int i = node->count - 1; i >= 0; i--) {
+    for (int i = group->nodes.placed[number].count - 1; i >= 0; i--) {
         int rank = rank_on_node(group, number, i);
         if (group->registry.ranks[rank].peer)
             daemon = group->registry.ranks[rank].peer;
@@ -182,7 +182,7 @@ uint64_t rendezvous_tick(struct global_group *group, struct global_group *groups
     }
     if (!resumes)
         return SBN_NEVER;
-    if (!group->placement.nodes)
+    if (!group->nodes.placed)
         return ask_for_topology(group, now);
     for (uint32_t node = 0; node < group->placement.topology.nodes; node++)
         await_node(group, node, undecided, net, is_private, now);
@@ -192,7 +192,7 @@ uint64_t rendezvous_tick(struct global_group *group, struct global_group *groups
 void rendezvous_release(struct global_group *group)
 {
     for (uint32_t number = 0; number < group->placement.topology.nodes; number++) {
-        struct group_node *node = &group->placement.nodes[number];
+        struct awaited_node *node = &group->nodes.awaited[number];
         if (node->daemon)
             net_release(node->daemon);
         node->daemon = NULL;

@@ -23,7 +23,7 @@ void stall_start(struct global_group *group, uint64_t settled)
     stall->watched = stall->stuck_since = stall->exchange.sequence = 0;
     for (int rank = 0; rank < group->size; rank++) {
         int number = group->placement.topology.node_of_rank[rank];
-        const struct group_node *node = &group->placement.nodes[number];
+        const struct reporting_node *node = &group->nodes.reporting[number];
         stall->exchange.who[rank] = (struct rank_identity){
             group->registry.ranks[rank].pid, group->placement.topology.names[number].host,
             &node->abandonment, &node->rejection};
@@ -33,10 +33,11 @@ void stall_start(struct global_group *group, uint64_t settled)
 void stall_receive(struct global_group *group, const struct cluster_message *message, uint64_t now)
 {
     const struct exchange_report *report = message->report;
-    struct group_node *node = &group->placement.nodes[message->node];
+    struct reporting_node *node = &group->nodes.reporting[message->node];
     struct stall *stall = &group->stall;
     struct exchange_state *exchange = &stall->exchange;
-    if ((int)report->count != node->count || report->sequence <= stall->settled)
+    const int count = group->nodes.placed[message->node].count;
+    if ((int)report->count != count || report->sequence <= stall->settled)
         return;
     if (report->sequence != node->sequence)
         stall->stuck_since = 0;
@@ -54,7 +55,7 @@ void stall_receive(struct global_group *group, const struct cluster_message *mes
     exchange->sequence = report->sequence;
     node->rejection = report->rejection;
     node->abandonment = report->abandonment;
-    for (int i = 0; i < node->count; i++) {
+    for (int i = 0; i < count; i++) {
         struct rank_progress *rank = &exchange->ranks[rank_on_node(group, message->node, i)];
         *rank = report->ranks[i];
         rank->posted_at = sbn_time_left(now, rank->posted_at);
@@ -68,7 +69,7 @@ static int survey_nodes(struct global_group *group)
     uint64_t lowest = UINT64_MAX;
     int behind = -1;
     for (uint32_t node = 0; node < group->placement.topology.nodes; node++) {
-        uint64_t sequence = group->placement.nodes[node].sequence;
+        uint64_t sequence = group->nodes.reporting[node].sequence;
         lowest = MIN(lowest, sequence);
         if (behind < 0 && sequence < stall->exchange.sequence && sequence <= stall->watched)
             behind = (int)node;

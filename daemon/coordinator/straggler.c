@@ -31,13 +31,13 @@ static void compare_ranks(const struct global_group *group, struct stragglers *f
 void straggler_receive(struct global_group *group, const struct cluster_message *message)
 {
     const struct node_stats *stats = message->stats;
-    struct group_node *node = &group->placement.nodes[message->node];
+    const int count = group->nodes.placed[message->node].count;
     struct straggler_search *search = &group->straggler;
     bool has_news = keep_first_non_finite(search->found.non_finite, stats->non_finite, group->size);
-    if (stats->sample == search->sample && node->sample != stats->sample &&
-        (int)stats->count == node->count) {
-        node->sample = stats->sample;
-        for (int i = 0; i < node->count; i++)
+    if (stats->sample == search->sample && group->nodes.samples[message->node] != stats->sample &&
+        (int)stats->count == count) {
+        group->nodes.samples[message->node] = stats->sample;
+        for (int i = 0; i < count; i++)
             search->shares[rank_on_node(group, message->node, i)] = stats->shares[i];
         if (stats->costly.weight > search->costly.weight)
             search->costly = stats->costly;

@@ -209,12 +209,10 @@ static enum fault_kind take_crash(struct group *group, const char *symptom, uint
     supervise_stop(group);
     if (worker->crashes < MOST_CRASHES) {
         log_warning("group %s needs a new worker: %s", group->name, why->text);
-        bool is_persistent =
-            worker->crashes > 1 || worker->missed_heartbeats > MOST_MISSED_HEARTBEATS;
-        /* A fabric that has connected may still crash at its first exchange. */
-        bool is_suspect =
-            worker->phase < PHASE_CONNECTED ? is_persistent : worker->crashes >= MOST_CRASHES / 2;
-        return is_suspect ? FAULT_START : FAULT_WORKER;
+        bool hangs = worker->missed_heartbeats > MOST_MISSED_HEARTBEATS;
+        struct setback setback = {hangs ? SETBACK_HANG : SETBACK_CRASH, worker->phase >= PHASE_OPEN,
+                                  worker->phase == PHASE_CONNECTED, worker->crashes};
+        return points_to_the_fabric(setback) ? FAULT_START : FAULT_WORKER;
     }
     if (worker->phase == PHASE_NONE)
         group->node->totals.failed_start_at = now;

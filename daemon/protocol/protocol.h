@@ -3,6 +3,7 @@
 
 #include "daemon/protocol/agreement.h"
 #include "daemon/protocol/cluster_message.h"
+#include "daemon/protocol/fallback.h"
 #include "daemon/protocol/hello.h"
 #include "daemon/protocol/topology.h"
 #include "daemon/protocol/worker_control.h"
