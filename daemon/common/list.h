@@ -1,5 +1,6 @@
 /* Lists of structs that have `prev` and `next`. A list is a pointer to its first item, or NULL. The
- * first item's `prev` is the last item, whose `next` is NULL. */
+ * first item's `prev` is the last item, whose `next` is NULL. conda-forge, from which the portable
+ * wheel is built, lacks utlist, and the lists of sys/queue.h cannot start as zeros. */
 #pragma once
 
 #include <assert.h>

@@ -42,6 +42,9 @@ static const struct {
                 .allowed = "a size with its unit, such as 512M or 16G"},
 };
 
+/* So that an error still has room for what is allowed. */
+enum { MOST_QUOTED = 256 };
+
 struct loading {
     struct config *config;
     const char *path;
@@ -68,6 +71,11 @@ static bool parse_size(const char *value, uint64_t *bytes)
            (!unit[1] || strcasecmp(unit + 1, "B") == 0 || strcasecmp(unit + 1, "iB") == 0);
 }
 
+static bool copy_whole(char *place, size_t size, const char *value)
+{
+    return *value && (size_t)snprintf(place, size, "%s", value) < size;
+}
+
 /* A relative path starts at the file that holds it. */
 static bool parse_path(const struct loading *loading, const char *value, char path[PATH_MAX])
 {
@@ -86,17 +94,17 @@ static bool parse_value(struct loading *loading, enum key key, const char *value
     case LISTEN:
         return sbn_address_parse(value, &loading->listen);
     case ADVERTISE:
-        snprintf(config->cluster.advertised, sizeof config->cluster.advertised, "%s", value);
-        return sbn_address_parse(value, &(struct sbn_host_port){0});
+        return copy_whole(config->cluster.advertised, sizeof config->cluster.advertised, value) &&
+               sbn_address_parse(value, &(struct sbn_host_port){0});
     case KEY_FILE:
         return parse_path(loading, value, config->worker.key_file);
     case TRANSPORT:
         config->cluster.transport = FIND_NAME(transport_names, value);
         return (int)config->cluster.transport >= 0;
     case NCCL_LIBRARY:
-        snprintf(config->worker.nccl_library, sizeof config->worker.nccl_library, "%s", value);
         return strchr(value, '/') ? parse_path(loading, value, config->worker.nccl_library)
-                                  : *value;
+                                  : copy_whole(config->worker.nccl_library,
+                                               sizeof config->worker.nccl_library, value);
     case HTTP_LISTEN:
         return sbn_address_parse(value, &loading->http);
     case WORKER_CPUS:
@@ -118,8 +126,8 @@ static sbn_status set_value(struct loading *loading, enum key key, const char *n
 {
     if (parse_value(loading, key, value))
         return SBN_OK;
-    return sbn_fail(error, SBN_ERR_ARGUMENT, "%s is \"%s\"; it must be %s", name, value,
-                    keys[key].allowed);
+    return sbn_fail(error, SBN_ERR_ARGUMENT, "%s is \"%.*s%s\"; it must be %s", name, MOST_QUOTED,
+                    value, strlen(value) > MOST_QUOTED ? "..." : "", keys[key].allowed);
 }
 
 static sbn_status take_entry(void *context, const struct ini_entry *entry, struct sbn_error *error)

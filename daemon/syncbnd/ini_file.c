@@ -2,8 +2,6 @@
 
 #include <ctype.h>
 
-enum { LONGEST_LINE = 198 };
-
 /* Cuts off a comment, and the spaces at both ends. */
 static char *trim(char *text)
 {
@@ -21,23 +19,21 @@ static sbn_status parse_line(char *line, struct ini_entry *entry, struct sbn_err
     int length = (int)strlen(line);
     char *value = strpbrk(line, "=:");
     entry->opens_section = line[0] == '[';
-    if (length > LONGEST_LINE)
-        return sbn_fail(error, SBN_ERR_ARGUMENT, "the line has %d bytes; the limit is %d", length,
-                        LONGEST_LINE);
     if (entry->opens_section ? line[length - 1] != ']' : !value)
         return sbn_fail(error, SBN_ERR_ARGUMENT,
                         "this is not \"[section]\", \"key = value\" or a comment after # or ;");
     if (entry->opens_section) {
-        snprintf(entry->section, sizeof entry->section, "%s", trim(strsep(&line, "]") + 1));
-        *entry->key = '\0';
+        entry->section = trim(strsep(&line, "]") + 1);
+        entry->key = "";
         return SBN_OK;
     }
     *value++ = '\0';
     value += strspn(value, " \t\f\v");
     length = (int)strlen(value);
     int quotes = length >= 2 && strchr("\"'", value[0]) && value[length - 1] == value[0];
-    snprintf(entry->key, sizeof entry->key, "%s", trim(line));
-    snprintf(entry->value, sizeof entry->value, "%.*s", length - 2 * quotes, value + quotes);
+    value[length - quotes] = '\0';
+    entry->key = trim(line);
+    entry->value = value + quotes;
     return SBN_OK;
 }
 
@@ -60,7 +56,7 @@ sbn_status ini_file_read(const char *path, ini_visitor *visit, void *context,
     fclose(file);
     bool has_nul = size > 0 && text[size - 1] == '\0';
     char *rest = size <= 0 ? NULL : strncmp(text, "\xef\xbb\xbf", 3) == 0 ? text + 3 : text;
-    for (struct ini_entry entry = {.line = 1}; rest && !status; entry.line++) {
+    for (struct ini_entry entry = {1, false, "", "", ""}; rest && !status; entry.line++) {
         bool ends_in_crlf = strncmp(rest + strcspn(rest, "\r\n"), "\r\n", 2) == 0;
         char *line = trim(strsep(&rest, "\r\n"));
         if (!rest && has_nul)

@@ -1,12 +1,13 @@
-/* Reads an INI file as people save them, and knows the line of everything. */
+/* Reads an INI file as people save them, and knows the line of everything. The portable wheel is
+ * built from conda-forge, which has neither inih nor iniparser, so this is no library's. */
 #pragma once
 
 #include "daemon/common/common.h"
 
 struct ini_entry {
     int line;
-    bool opens_section; /* and has no key */
-    char section[256], key[256], value[256];
+    bool opens_section;                /* and has no key */
+    const char *section, *key, *value; /* these last until the file has been read */
 };
 
 typedef sbn_status ini_visitor(void *context, const struct ini_entry *entry,
