@@ -49,17 +49,17 @@ __device__ inline sbn_cuda_tally tally_own_positions(int64_t count, IsValid is_v
 // For the whole block. Every thread gets the result.
 __device__ inline sbn_cuda_tally combine_threads(sbn_cuda_tally own)
 {
-    constexpr int kWarp = 32, kWarps = SBN_CUDA_THREADS / kWarp;
+    constexpr int kWarps = SBN_CUDA_THREADS / SBN_CUDA_WARP;
     __shared__ sbn_cuda_tally warps[kWarps];
-    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    for (int distance = SBN_CUDA_WARP / 2; distance > 0; distance /= 2) {
         sbn_cuda_tally other = {__shfl_xor_sync(~0U, own.count, distance), {}};
         for_each_lane<SBN_PROBES>([&](int probe) {
             other.nearness[probe] = __shfl_xor_sync(~0U, own.nearness[probe], distance);
         });
         own = combined(own, other);
     }
-    if (threadIdx.x % kWarp == 0)
-        warps[threadIdx.x / kWarp] = own;
+    if (threadIdx.x % SBN_CUDA_WARP == 0)
+        warps[threadIdx.x / SBN_CUDA_WARP] = own;
     __syncthreads();
     sbn_cuda_tally all = {};
     for_each_lane<kWarps>([&](int warp) { all = combined(all, warps[warp]); });

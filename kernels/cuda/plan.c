@@ -3,7 +3,19 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-enum { MOST_WAVES = 4, WARP = 32 };
+/* Tiles are split further until this share of the last wave's places is taken. */
+#define FULL_ENOUGH 0.85
+enum { MOST_WAVES = 4 };
+
+/* The packs across a tile of rows. A reduction's are narrower in rows of fewer than LONG_ROW. */
+enum { TRANSFORM_WIDTH = 16, REDUCTION_WIDTH = 8, SHORT_ROW_WIDTH = 4, LONG_ROW = 64 };
+
+/* Channels share a block only while that leaves this many waves of blocks. */
+enum { FEWEST_WAVES = 2 };
+
+/* The most of the GPU that a plan leaves to collectives, and to the blocks that update: 1 / these.
+ */
+enum { COLLECTIVE_SHARE = 4, UPDATE_SHARE = 8 };
 
 /* What a plan is made for. */
 struct goal {
@@ -34,7 +46,7 @@ static int choose_splits(const struct sbn_tensors *tensors, struct goal goal, in
                              SBN_CUDA_MAX_PARTIAL_SUMS / tensors->channels);
     int most_waves = goal.pass == SBN_CUDA_BOTH_PASSES ? 1 : MOST_WAVES, best = 1;
     double best_fill = 0;
-    for (int waves = 1; waves <= most_waves && best_fill < 0.85; waves++) {
+    for (int waves = 1; waves <= most_waves && best_fill < FULL_ENOUGH; waves++) {
         int splits = (int)MIN(waves * goal.resident / tiles, most);
         double fill = (double)tiles * splits / (waves * goal.resident);
         if (fill > best_fill) {
@@ -49,7 +61,9 @@ static int choose_splits(const struct sbn_tensors *tensors, struct goal goal, in
  * fewer splits to add up, or none. */
 static int choose_width(const struct sbn_cuda_plan *plan, struct goal goal)
 {
-    int widest = goal.pass == SBN_CUDA_TRANSFORM ? 16 : plan->line_packs < 64 ? 4 : 8;
+    int widest = goal.pass == SBN_CUDA_TRANSFORM ? TRANSFORM_WIDTH
+                 : plan->line_packs < LONG_ROW   ? SHORT_ROW_WIDTH
+                                                 : REDUCTION_WIDTH;
     for (int width = widest; goal.pass != SBN_CUDA_TRANSFORM && width > 0; width /= 2) {
         int batches = width > 1 ? 1 : 2;
         if (plan->lines * width <= batches * SBN_CUDA_PACKS_IN_FLIGHT * SBN_CUDA_THREADS &&
@@ -138,7 +152,7 @@ static struct sbn_cuda_plan plan_planes(const struct sbn_tensors *tensors, struc
         plan.team *= 2;
     /* With channels to spare, give each thread enough to keep several loads in flight. */
     while (plan.team > 1 && packs / plan.team < SBN_CUDA_PACKS_IN_FLIGHT &&
-           tensors->channels * plan.team / SBN_CUDA_THREADS >= 2 * goal.resident)
+           tensors->channels * plan.team / SBN_CUDA_THREADS >= FEWEST_WAVES * goal.resident)
         plan.team /= 2;
     while (plan.team > 1 && goal.pass == SBN_CUDA_BOTH_PASSES &&
            divide_up(tensors->channels, SBN_CUDA_THREADS / plan.team) > goal.resident)
@@ -198,9 +212,9 @@ static int count_update_blocks(const struct sbn_layer *layer)
 static int count_resident(const struct sbn_layer *layer, int multiprocessors, int update_blocks)
 {
     if (layer->backward)
-        multiprocessors -= MIN(COLLECTIVE_MULTIPROCESSORS, multiprocessors / 4);
+        multiprocessors -= MIN(COLLECTIVE_MULTIPROCESSORS, multiprocessors / COLLECTIVE_SHARE);
     int places = multiprocessors * SBN_CUDA_BLOCKS_PER_MULTIPROCESSOR;
-    return places - MAX(1, MIN(update_blocks, places / 8));
+    return places - MAX(1, MIN(update_blocks, places / UPDATE_SHARE));
 }
 
 static struct sbn_cuda_plan plan_tiles(const struct sbn_tensors *tensors, struct goal goal)
@@ -223,7 +237,7 @@ static struct sbn_cuda_plan plan_tiles(const struct sbn_tensors *tensors, struct
 static int count_adder_bits(int channels, int terms)
 {
     int bits = 0;
-    while (1 << bits < MIN(terms, WARP) && channels << (bits + 1) <= SBN_CUDA_THREADS)
+    while (1 << bits < MIN(terms, SBN_CUDA_WARP) && channels << (bits + 1) <= SBN_CUDA_THREADS)
         bits++;
     return bits;
 }

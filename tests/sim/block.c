@@ -2,6 +2,8 @@
 
 #include "proto/util/clock.h"
 
+#include "tests/sim/device.h"
+
 #include <err.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -14,7 +16,7 @@
 #define __sanitizer_finish_switch_fiber(...) ((void)0)
 #endif
 
-enum { WARP = 32, STACK_BYTES = 256 * 1024 };
+enum { STACK_BYTES = 256 * 1024 };
 
 SIM_THREAD_LOCAL struct sim_index threadIdx, blockIdx, blockDim, gridDim;
 
@@ -30,7 +32,7 @@ struct context {
 struct meeting {
     unsigned arrived, generation;
     bool any[2];
-    uint64_t values[2][WARP];
+    uint64_t values[2][SIM_WARP];
 };
 
 struct fiber {
@@ -47,7 +49,7 @@ struct processor {
     struct context scheduler;
     struct fiber fibers[SIM_MAX_THREADS];
     char *stacks;
-    struct meeting block, warps[SIM_MAX_THREADS / WARP];
+    struct meeting block, warps[SIM_MAX_THREADS / SIM_WARP];
     const struct sim_kernel *kernel;
     const void *parameter;
     bool has_polled;
@@ -145,11 +147,11 @@ bool sim_barrier(bool vote)
 
 uint64_t sim_shuffle(uint64_t value, unsigned from_lane)
 {
-    struct meeting *warp = &processor->warps[threadIdx.x / WARP];
+    struct meeting *warp = &processor->warps[threadIdx.x / SIM_WARP];
     uint64_t *values = warp->values[warp->generation & 1];
-    values[threadIdx.x % WARP] = value;
-    meet(warp, WARP);
-    return values[from_lane % WARP];
+    values[threadIdx.x % SIM_WARP] = value;
+    meet(warp, SIM_WARP);
+    return values[from_lane % SIM_WARP];
 }
 
 void sim_poll(void)

@@ -140,7 +140,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int devic
         .name = "simulator",
         .uuid = {{family, (char)device}},
         .totalGlobalMem = (size_t)1 << 34,
-        .warpSize = 32,
+        .warpSize = SIM_WARP,
         .major = 9,
         .multiProcessorCount = attribute_of_devices(cudaDevAttrMultiProcessorCount),
         .l2CacheSize = setting("CUDA_SIM_CACHE_BYTES", 256 * 1024)};

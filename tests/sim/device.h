@@ -17,7 +17,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SIM_MAX_DEVICES = 8, SIM_NO_CONTEXT = -1 };
+enum { SIM_MAX_DEVICES = 8, SIM_WARP = 32, SIM_NO_CONTEXT = -1 };
 
 #define SIM_REQUIRE(condition)                                                                     \
     ((condition) ? (void)0                                                                         \
