@@ -22,6 +22,8 @@ $(BUILD)/tests/system-sandbox $(BUILD)/tests/cluster-nccl: TEST_LIBS += $(call l
 $(BUILD)/tests/system-%: $(BUILD)/obj/tests/system/test_%.o $(SUPPORT) $(PROTO) $(SHARED)
 	$(call link,$(TEST_LIBS))
 $(BUILD)/tests/system-values $(BUILD)/tests/system-threads: $(BUILD)/obj/tests/system/cpu_placements.o $(KERNELS)
+SCENARIOS := $(call objects,$(wildcard tests/system/values/*.c))
+$(addprefix $(BUILD)/tests/,system-values sim-values gpu-values): $(SCENARIOS)
 
 # These play a bad peer too.
 CLUSTER_TESTS := $(call programs_in,cluster,cluster)
