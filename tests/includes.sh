@@ -76,11 +76,12 @@ c_dependencies() {
                   if (part[2] in owner && part[2] ~ /_/ && !(use in own)) print part[1], owner[part[2]] } }' "${sources[@]}"
 }
 
-# Imports inside functions count too.
+# Within a folder. import-linter keeps the folders in their order.
 python_dependencies() {
-    awk 'FNR == 1 { module = FILENAME; gsub(/.*\/|\.py$/, "", module) }
-         $1 == "from" && $2 == "." { for (i = 4; i <= NF; i++) { sub(/,/, "", $i); print module, $i } }
-         $1 == "from" && $2 ~ /^\.[a-z_]/ { print module, substr($2, 2) }' client/torch/syncbn_torch/*.py
+    (cd client/torch/syncbn_torch && awk '
+        FNR == 1 { module = folder = FILENAME; sub(/\.py$/, "", module); sub(/\/.*/, "", folder) }
+        $1 == "from" && $2 == "." { for (i = 4; i <= NF; i++) { sub(/,/, "", $i); print module, folder "/" $i } }
+        $1 == "from" && $2 ~ /^\.[a-z_]/ { print module, folder "/" substr($2, 2) }' _*/*.py)
 }
 
 forbid "C files may not depend on each other in a circle" < <(c_dependencies | tsort 2>&1 >/dev/null)
@@ -88,10 +89,11 @@ forbid "Python files may not import each other in a circle" < <(python_dependenc
 
 for folder in daemon/node daemon/coordinator; do
     while read -r part writer; do
+        path="(nodes\.)?$part"
         forbid "only $folder/$writer may write a group's $part" < <(
-            grep -nE "(>$part(\.[][a-z_.]+)? *([-+|&]?= |\+\+|--)|^ *struct \w+ \*\w+ = &group->$part;)" "$folder"/*.c |
-                grep -E "group->$part" | grep -v "^$folder/$writer:"
+            grep -nE "group->$path(\[[^]]*\])?(\.[][a-z_.]+)? *([-+|&]?= |\+\+|--)|^ *struct \w+ \*\w+ = &?group->${path}[;[]" "$folder"/*.c |
+                grep -v "^$folder/$writer:"
         )
-    done < <(sed -nE 's|.* (\w+)(\[.*\])?; +/\* writer: (.*) \*/|\1 \3|p' "$folder/group.h")
+    done < <(sed -nE 's|.*[ *](\w+)(\[.*\])?; +/\* writer: (.*) \*/|\1 \3|p' "$folder/group.h")
 done
 exit $status

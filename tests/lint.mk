@@ -17,6 +17,7 @@ lint-python: $(VENV)/filled
 	$(VENV)/bin/ruff format --check --quiet client tests
 	$(VENV)/bin/ruff check --quiet client tests
 	$(VENV)/bin/mypy
+	PYTHONPATH=client/torch $(VENV)/bin/lint-imports --no-cache
 
 lint: ## Check format, clang-tidy, warnings, ruff, mypy, shell scripts and the direction of includes
 	@packaging/packages.sh install build demo test bench lint

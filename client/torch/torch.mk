@@ -1,7 +1,7 @@
 PYTHON ?= python3
 UV := $(BUILD)/uv/bin/uv
 WHEELS := $(BUILD)/local-wheel
-PYTHON_SOURCES := pyproject.toml $(wildcard client/torch/*.py client/torch/*.pth client/torch/syncbn_torch/*.py)
+PYTHON_SOURCES := pyproject.toml $(wildcard client/torch/*.py client/torch/*.pth client/torch/syncbn_torch/*.py client/torch/syncbn_torch/_*/*.py*)
 
 EXIT_HOOK := $(BUILD)/lib/libsyncbn-exit-hook.so
 $(EXIT_HOOK): $(BUILD)/obj/client/torch/exit_hook.o $(SHARED)

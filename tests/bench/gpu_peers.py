@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import ranks
 import syncbn_torch
-from syncbn_torch import _kernels
+from syncbn_torch._native import extension
 
 REAL = 7
 EXCHANGES = "fenced", "words"
@@ -52,7 +52,7 @@ def be_a_peer(peers):
             library.peer_record(peers[exchange])
         else:
             library.peer_repeat(peers[exchange], lag)
-        _kernels.sit_out(groups[exchange], {})
+        extension.sit_out(groups[exchange], ())
 
 
 @contextlib.contextmanager
@@ -61,7 +61,7 @@ def posting(exchange, lag=EARLY):
     share((exchange, lag))
     yield
     ranks.settle()
-    _kernels.sit_out(groups[exchange], {})
+    extension.sit_out(groups[exchange], ())
 
 
 def recording(exchange):

@@ -17,7 +17,7 @@ import syncbn_torch
 from models import images, small_residual
 from oracle import assert_near, assert_same_everywhere
 from pytorch_steps import PLAIN, assert_same_outcome, compile_whole, distributed, outcome, own_batch
-from syncbn_torch._library import library
+from syncbn_torch._native.library import library
 from test_data_parallel import OnThreads
 
 SHAPE = images(48, 4)

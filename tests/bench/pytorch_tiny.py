@@ -8,8 +8,8 @@ from timing import compare, emit  # isort: skip
 import torch
 from torch import nn
 
-from syncbn_torch._extension import address, bind
-from syncbn_torch._library import library
+from syncbn_torch._native.extension import bind
+from syncbn_torch._native.library import address, library
 
 
 def tiny(_):

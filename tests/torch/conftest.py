@@ -68,7 +68,9 @@ def pytest_terminal_summary(terminalreporter, config):
 
 @pytest.fixture(autouse=True)
 def _keep_away_from_this_machines_service(monkeypatch, tmp_path):
-    monkeypatch.setattr("syncbn_torch._daemons.SERVICE_SOCKET", str(tmp_path / "service.sock"))
+    monkeypatch.setattr(
+        "syncbn_torch._groups.daemons.SERVICE_SOCKET", str(tmp_path / "service.sock")
+    )
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The model in formats/. When pickles change, run this to add a file for the new format."""
+"""The models in formats/. When pickles change, run this to add files for the new format."""
 
 import sys
 
@@ -31,7 +31,24 @@ def make_model():
     return model
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.BatchNorm1d(3), OwnForward(3)
+
+    def forward(self, x, skips=False):
+        x = torch.relu(self.first(x))
+        return x if skips else self.second(x)
+
+
+def make_features():
+    """Format 1 had neither fusion nor skips."""
+    block = syncbn_torch.convert_sync_batchnorm(Block().double(), fuse=True, allow_skips=True)
+    return block, syncbn_torch.convert_model(nn.DataParallel(nn.BatchNorm1d(3)))
+
+
 if __name__ == "__main__":
     import stored
 
-    torch.save(stored.make_model(), sys.argv[1])
+    torch.save(stored.make_model(), f"{sys.argv[1]}.pt")
+    torch.save(stored.make_features(), f"{sys.argv[1]}-features.pt")

@@ -10,16 +10,17 @@ from torch import nn
 from oracle import assert_near, assert_same_state, batches, randomized, twins
 from ranks import on_ranks
 from sorts import PassesOperators
-from syncbn_torch import _activations, _training
+from syncbn_torch._layers import route
+from syncbn_torch._ops import activations
 
 ACTIVATIONS = {
-    _activations.IDENTITY: nn.Identity(),
-    _activations.RELU: nn.ReLU(),
-    _activations.RELU6: nn.ReLU6(),
-    _activations.leaky_relu(0.2): nn.LeakyReLU(0.2),
-    _activations.SILU: nn.SiLU(),
-    _activations.GELU: nn.GELU(),
-    _activations.HARDSWISH: nn.Hardswish(),
+    activations.IDENTITY: nn.Identity(),
+    activations.RELU: nn.ReLU(),
+    activations.RELU6: nn.ReLU6(),
+    activations.leaky_relu(0.2): nn.LeakyReLU(0.2),
+    activations.SILU: nn.SiLU(),
+    activations.GELU: nn.GELU(),
+    activations.HARDSWISH: nn.Hardswish(),
 }
 COUNTS = [5, 3]
 
@@ -59,7 +60,7 @@ def compare(rank, call, activation, has_residual, order):
 def test_values_and_gradients(rank, way):
     for case in itertools.product(ACTIVATIONS, (False, True)):
         with PassesOperators() if way == "dispatcher" else contextlib.nullcontext():
-            compare(rank, _training.synchronize, *case, order=1 + (way == "second order"))
+            compare(rank, route.run_layer, *case, order=1 + (way == "second order"))
 
 
 @on_ranks(2)
@@ -67,11 +68,11 @@ def test_backward_keeps_one_large_tensor_and_a_second_only_with_a_residual(rank)
     layer, _ = wide_twins()
     x, z = (torch.randn(2, 3, 2, 2).double().requires_grad_() for _ in range(2))
     for activation, residual in itertools.product(ACTIVATIONS, (None, z)):
-        y = _training.synchronize(layer, x, residual, activation)
+        y = route.run_layer(layer, x, residual, activation)
         kept = [t.data_ptr() for t in y.grad_fn.saved_tensors if t is not None and t.dim() == 4]
         wanted = [x]
-        if residual is not None and activation != _activations.IDENTITY:
-            wanted.append(y if _activations.is_a_relu(activation) else z)
+        if residual is not None and activation != activations.IDENTITY:
+            wanted.append(y if activations.is_a_relu(activation) else z)
         assert kept == [tensor.data_ptr() for tensor in wanted]
         if wanted[-1] is not y:
             before = torch.autograd.grad(y.sum(), x, retain_graph=True)[0]

@@ -18,7 +18,7 @@ import syncbn_torch
 from oracle import assert_near, total
 from ranks import DEVICE, on_ranks, settle
 from sorts import CHANGES, MODES, TENSORS, mesh_on, values_of
-from syncbn_torch import _extension
+from syncbn_torch._native import extension
 
 COUNTS = [2, 3]
 PARAMETERS, BUFFERS = ("weight", "bias"), ("running_mean", "running_var", "num_batches_tracked")
@@ -199,7 +199,7 @@ def is_sensible(role, sort):
 def test_each_sort_of_tensor_in_each_role(rank, odd_ranks):
     if rank == 0:
         # It reads its tensors as under a PyTorch without DLPack's C interface.
-        _extension.bind(dlpack=None)
+        extension.bind(dlpack=None)
     pairs = [pair for pair in itertools.product(ROLES, TENSORS) if is_sensible(*pair)]
     check_all([Case({role: sort}, odd_ranks=odd_ranks) for role, sort in pairs], rank)
 

@@ -11,9 +11,11 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 import syncbn_torch
-from oracle import batches, compare_step, randomized, twins
-from ranks import alone, failure_of, on_ranks
+from oracle import assert_near, batches, compare_step, randomized, small_network, twins
+from ranks import alone, failure_of, on_ranks, run
 from syncbn_torch import SyncBatchNorm, convert_sync_batchnorm, revert_sync_batchnorm
+
+TENSORS = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
 
 
 class AlsoInstanceNorm(nn.BatchNorm2d):
@@ -41,6 +43,7 @@ class Ghost(nn.BatchNorm2d):
 @on_ranks(2)
 def test_batch_norm_as_instance_norm_is_refused(rank, images):
     layer = convert_sync_batchnorm(AlsoInstanceNorm(3))
+    layer.groups = images
     failure_of(lambda: layer(torch.randn(images, 3, 2, 2)), "ARGUMENT", "call instance_norm")
 
 
@@ -112,3 +115,142 @@ def test_process_group_reads_as_it_was_passed(rank):
     for layer in (SyncBatchNorm(3, process_group=group), nn.SyncBatchNorm(3, process_group=group)):
         assert convert_sync_batchnorm(layer).process_group == group
     assert syncbn_torch.revert_sync_batchnorm(layer).process_group == group
+
+
+class Flattens(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x.flatten(2)).view_as(x)
+
+
+class Shifted(nn.BatchNorm2d):
+    """TorchScript can compile it."""
+
+    def forward(self, x):
+        running = self.running_mean, self.running_var
+        return functional.batch_norm(x, running[0], running[1], None, None, self.training) + 1
+
+
+@on_ranks(2)
+def test_the_inherited_forward_is_always_the_layer_itself(rank):
+    layer, plain = twins(Flattens(3, track_running_stats=False).double())
+    compare_step(layer, plain, batches([1, 2], 3, 2, 2))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="its compiler knows no function modes")
+@on_ranks(2)
+def test_a_layer_that_calls_the_inherited_forward_compiles_whole(rank):
+    layer, plain = twins(Flattens(3).double())
+    call = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    compare_step(layer, plain, batches([2, 3], 3, 2, 2), call=call)
+
+
+@alone
+def test_conversion_changes_no_class():
+    kinds = [nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, Registered, Ghost]
+    model = convert_sync_batchnorm(nn.Sequential(*(kind(3) for kind in kinds)))
+    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert list(map(type, each)) == kinds
+        assert all(isinstance(layer, SyncBatchNorm) for layer in each)
+    assert not any(isinstance(kind(3), SyncBatchNorm) for kind in kinds)
+
+
+@on_ranks(2)
+def test_layers_without_a_link_stay_as_they_were(rank):
+    x = torch.randn(2, 3, 2, 2) + rank
+    wanted = [kind(3)(x) for kind in (nn.BatchNorm2d, Shifted)]
+    converted = convert_sync_batchnorm(nn.Sequential(nn.BatchNorm2d(3), Shifted(3)))
+    for kind, y in zip((nn.BatchNorm2d, Shifted), wanted):
+        with syncbn_torch.masked(torch.zeros(1, 1, 1, dtype=torch.bool)):
+            assert torch.equal(kind(3)(x), y)
+        assert torch.equal(torch.jit.script(kind(3))(x), y)
+        assert not hasattr(kind(3), "process_group")
+        with pytest.raises(TypeError):
+            kind(3)(x, x)
+    with pytest.raises(syncbn_torch.SyncBNError, match="call revert_sync_batchnorm first"):
+        torch.jit.script(converted)
+    assert syncbn_torch.daemon_socket() is None
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+@on_ranks(2)
+def test_a_graph_of_the_plain_model_is_not_taken_for_the_converted_one(rank, is_first):
+    if not is_first:
+        convert_sync_batchnorm(nn.BatchNorm1d(1))
+    model = small_network()
+    compiled = torch.compile(model, backend="aot_eager")
+    compiled(batches([2, 3], 3, 2, 2)[rank].requires_grad_())
+    model.load_state_dict(small_network().state_dict())
+    twin, plain = twins(copy.deepcopy(model))
+    call = torch.compile(twin, backend="aot_eager")
+    compare_step(twin, copy.deepcopy(plain), batches([2, 3], 3, 2, 2), call=call)
+    compare_step(convert_sync_batchnorm(model), plain, batches([2, 3], 3, 2, 2), call=compiled)
+
+
+@alone
+def test_an_assignment_takes_effect_unless_it_is_an_exact_copy():
+    def sharing(old, kind=nn.SyncBatchNorm, names=TENSORS, **settings):
+        new = kind(3, **settings)
+        for name in names:
+            setattr(new, name, getattr(old, name))
+        return new
+
+    class WithActivation(nn.SyncBatchNorm):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    for make in (
+        lambda old: sharing(old, names=TENSORS[:2], track_running_stats=False),
+        lambda old: sharing(old, names=TENSORS[2:]),
+        lambda old: sharing(old, eps=0.5),
+        lambda old: sharing(old, momentum=None),
+        lambda old: sharing(old, WithActivation),
+        lambda old: sharing(old, nn.BatchNorm2d),
+        lambda old: sharing(old, SyncBatchNorm),
+    ):
+        model = convert_sync_batchnorm(nn.Sequential(nn.BatchNorm2d(3)))
+        model[0] = new = make(model[0])
+        assert model[0] is new
+    old = model[0]
+    model[0] = sharing(old)
+    assert model[0] is old
+
+
+class TraceThrough(torch.fx.Tracer):
+    def is_leaf_module(self, *_):
+        return False
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm2d, SyncBatchNorm, Flattens])
+@on_ranks(2)
+def test_a_traced_layer_is_a_leaf_and_runs_its_hook_once(rank, kind):
+    for tracer, operation in ((torch.fx.Tracer(), "call_module"), (TraceThrough(), "call_method")):
+        model = convert_sync_batchnorm(nn.Sequential(kind(3)).double())
+        plain = nn.Sequential(nn.BatchNorm2d(3)).double()
+        for each in (model, plain):
+            each[0].register_forward_hook(lambda _layer, _inputs, y: y * 2)
+        graph = torch.fx.GraphModule(model, tracer.trace(model))
+        assert operation in [node.op for node in graph.graph.nodes]
+        compare_step(model, plain, batches([2, 3], 3, 2, 2), call=graph)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("way", ["installed", "converted"])
+def test_a_functional_copy_by_higher_trains(size, way):
+    higher = pytest.importorskip("higher")
+
+    def main(rank):
+        plain = small_network()
+        if way == "installed":
+            syncbn_torch.install()
+        convert = (
+            convert_sync_batchnorm
+            if way == "converted"
+            else nn.SyncBatchNorm.convert_sync_batchnorm
+        )
+        functional_copy = higher.monkeypatch(convert(copy.deepcopy(plain)))
+        inputs = batches([2, 3][:size], 3, 2, 2)
+        for training in (True, False):
+            wanted = plain.train(training)(torch.cat(inputs)).split([2, 3][:size])[rank]
+            assert_near(functional_copy.train(training)(inputs[rank]), wanted, 1e-11)
+
+    run(size, main)

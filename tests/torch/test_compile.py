@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import os
-import subprocess
-import sys
 from importlib.util import find_spec
 
 import pytest
@@ -21,7 +19,7 @@ import syncbn_torch
 from oracle import assert_near, batches, compare_step, randomized, small_network, twins
 from ranks import alone, on_ranks
 from syncbn_torch import SyncBatchNorm
-from syncbn_torch._activations import RELU
+from syncbn_torch._ops.activations import RELU
 
 # Older releases run the layers between its graphs.
 WHOLE = torch.__version__ >= "2.6"
@@ -179,18 +177,6 @@ def test_equal_blocks_share_their_graphs(rank):
     compiled = nn.Sequential(*(torch.compile(b, fullgraph=True, backend=counter) for b in model))
     compare_step(model, plain, batches([2, 3], 3), call=compiled, tolerance=1e-9)
     assert counter.frame_count == 1
-
-
-@pytest.mark.broad
-@pytest.mark.skipif(not WHOLE, reason="its compiler is not asked for them")
-def test_the_import_needs_none_of_the_compilers_private_names():
-    program = """if True:
-        import torch._higher_order_ops.effects as effects
-        del effects._register_effectful_op
-        import syncbn_torch
-        assert not syncbn_torch._operators.KEEPS_ORDER
-    """
-    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.parametrize("tracer", ["jit", "make_fx", "export", "strict export"])

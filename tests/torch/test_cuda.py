@@ -22,8 +22,9 @@ from torch.distributed.algorithms.join import Join
 import syncbn_torch
 from gpus import assert_kernels_poll, distribute, needs_a_gpu, on_gpus, own_device
 from oracle import assert_near, batches, randomized, small_network, total, twins
-from ranks import GPUS, barrier, failure_of, forking, run, settle
-from syncbn_torch import SyncBatchNorm, SyncBNError, _watchdog
+from ranks import GPUS, barrier, failure_of, forking, has_ended, run, settle, until
+from syncbn_torch import SyncBatchNorm, SyncBNError
+from syncbn_torch._groups import watchdog
 
 pytestmark = needs_a_gpu
 needs_two_gpus = pytest.mark.skipif(GPUS < 2, reason="needs 2 GPUs")
@@ -235,7 +236,7 @@ def test_a_late_failure_is_printed_and_keeps_the_model_from_being_saved(capfd):
         for save in (layer.state_dict, lambda: torch.save(layer, io.BytesIO())):
             with pytest.raises(SyncBNError, match=r"may hold NaN.*rank 1 .* left"):
                 save()
-        _watchdog.GRACE = 0.01
+        watchdog.GRACE = 0.01
         time.sleep(0.3)
 
     run(2, main, host_peers=True)
@@ -245,7 +246,7 @@ def test_a_late_failure_is_printed_and_keeps_the_model_from_being_saved(capfd):
 @pytest.mark.parametrize(("stays", "status", "ends_with"), [(0, 0, 1), (600, 0, 1), (0, 3, 3)])
 def test_a_process_that_never_notices_does_not_succeed(capfd, stays, status, ends_with):
     def main(rank):
-        _watchdog.GRACE = 0.3 if stays else 600
+        watchdog.GRACE = 0.3 if stays else 600
         lose_the_peer_behind_a_graph(rank)
         time.sleep(stays)
         sys.exit(status)
@@ -264,7 +265,7 @@ def test_a_rank_that_catches_its_own_bad_input_can_save_and_succeed(rank):
         failure_of(lambda: normalize(layer, x), "PEER", "rank 0", "channels")
     barrier()
     if rank == 0:
-        _watchdog.GRACE = 0.01
+        watchdog.GRACE = 0.01
         time.sleep(0.3)
         assert layer.state_dict()["running_mean"] == 1
 
@@ -333,3 +334,16 @@ def test_a_rank_that_exits_keeps_its_status_and_waits_only_if_it_succeeded(
             assert (layer.running_mean, layer.num_batches_tracked) == (1, 4)
 
     run(2, main, statuses=[status, 0], distributed=False, host_peers=True)
+
+
+@on_gpus(2)
+def test_a_destroyed_group_that_has_used_a_gpu_ends_when_the_next_is_formed(rank):
+    sockets = []
+    for _ in range(2):
+        group = dist.new_group(backend="gloo")
+        layer = SyncBatchNorm(1, process_group=group, device=own_device())
+        normalize(layer, torch.ones(2, 1, device=own_device()))
+        sockets.append(syncbn_torch.daemon_socket())
+        dist.destroy_process_group(group)
+    assert sockets[0] != sockets[1]
+    until(lambda: has_ended(sockets[0]))

@@ -163,3 +163,13 @@ def test_a_masked_block_counts_inside_a_replica_and_is_refused_around_it():
     outside = syncbn_torch.masked(torch.ones(1, 5, dtype=torch.bool))
     with outside, pytest.raises(ValueError, match="does not reach the replicas"):
         WithCallback(model[0])(x)
+
+
+@alone
+def test_installed_layers_do_as_converted_ones():
+    syncbn_torch.install()
+    plain, x = small_network(), torch.randn(6, 3, 2, 2).double()
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain))
+    with pytest.raises(SyncBNError, match="use DataParallelWithCallback"):
+        OnThreads(model)(x)
+    compare(WithCallback(model), plain, x)

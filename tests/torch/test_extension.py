@@ -13,7 +13,8 @@ import syncbn_torch
 from oracle import twins
 from ranks import barrier, on_ranks, settle, until
 from sorts import PassesOperators
-from syncbn_torch import SyncBatchNorm, _extension
+from syncbn_torch import SyncBatchNorm
+from syncbn_torch._native import extension
 
 
 def every_way(layer, x):
@@ -38,7 +39,7 @@ def every_way(layer, x):
 @on_ranks(2)
 def test_no_call_gains_or_loses_a_reference(rank, has_dlpack):
     if not has_dlpack:
-        _extension.bind(dlpack=None)
+        extension.bind(dlpack=None)
     layer, x = SyncBatchNorm(3, fuse_relu=True), torch.randn(2, 3, 2, 2, requires_grad=True)
     link = layer._syncbn
     group = link.connect()

@@ -84,7 +84,7 @@ def test_a_swap_is_noticed_in_the_first_step(rank, pair):
         )
 
     extra = make() if rank else None
-    both = Both([make(), make()])
+    both = (list if pair == "built" else Both)([make(), make()])
     del extra
     if pair == "built in a model":
         failure_of(both, "MISMATCH", 'rank 0 .* "0"', 'rank 1 .* "1"')
@@ -108,14 +108,17 @@ def test_two_views_must_be_differentiated_in_one_order(rank, way):
     failure_of(lambda: differentiate([rank, 1 - rank]), "MISMATCH", "its call before the last")
 
 
-def fail_after_a_step(rank, store):
+def fail_after_a_step(rank, store, destroys=False):
     init(rank, 2, store)
     model = network()
     step(model.stem)
     barrier()
     if rank:
-        message = "no such label"
-        raise KeyError(message)
+        try:
+            raise KeyError("no such label")
+        finally:
+            if destroys:
+                dist.destroy_process_group()
     failure_of(lambda: step(model.stem), "PEER", "KeyError: 'no such label'")
 
 
@@ -130,15 +133,27 @@ def test_the_others_quote_an_exception_under_spawn(tmp_path):
     assert [process.exitcode for process in job.processes] == [0, 1]
 
 
+def test_the_others_quote_an_exception_that_destroys_the_process_group_on_its_way(tmp_path):
+    store = f"file://{tmp_path}/store"
+    run(2, lambda rank: fail_after_a_step(rank, store, True), statuses=[0, 1], distributed=False)
+
+
 @on_ranks(2)
 def test_a_subclass_does_not_count_a_batch_that_failed(rank):
     class Own(nn.BatchNorm1d):
         def forward(self, x):
             return super().forward(x)
 
-    layer = convert_sync_batchnorm(Own(4, eps=1 + rank))
-    failure_of(lambda: step(layer), "MISMATCH", "eps 2")
-    assert layer.num_batches_tracked == 0
+    class Counts(nn.BatchNorm1d):
+        def forward(self, x):
+            self.num_batches_tracked += 1
+            return nn.functional.batch_norm(x, None, None, training=True, eps=self.eps)
+
+    for kind in (Own, Counts):
+        layer = convert_sync_batchnorm(kind(4, eps=1 + rank))
+        failure_of(lambda layer=layer: step(layer), "MISMATCH", "eps 2")
+        assert layer.num_batches_tracked == 0 or (kind is Counts and DEVICE != "cpu")
+        syncbn_torch.reset()
 
 
 def test_a_killed_rank_is_named_though_it_started_the_daemon_and_its_child_lives():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from syncbn_torch import _library
+from syncbn_torch._native import library
 
 INCLUDE = Path(__file__).parents[2] / "client" / "include"
 HEADER = re.sub(r"/\*.*?\*/", "", (INCLUDE / "syncbn" / "syncbn.h").read_text(), flags=re.DOTALL)
@@ -48,8 +48,8 @@ def layout_of(form):
 @pytest.mark.parametrize(
     ("name", "packer"),
     [
-        ("syncbn_sums", _library.SUMS),
-        ("syncbn_totals", _library.TOTALS),
+        ("syncbn_sums", library.SUMS),
+        ("syncbn_totals", library.TOTALS),
     ],
 )
 def test_a_format_is_its_struct(tmp_path, name, packer):
@@ -64,17 +64,17 @@ def test_a_format_is_its_struct(tmp_path, name, packer):
 
 
 def test_the_options_and_constants_are_the_headers(tmp_path):
-    options = _library.Options
+    options = library.Options
     known = {
         "sizeof(syncbn_options)": ctypes.sizeof(options),
         **{
             f"offsetof(syncbn_options, {n})": getattr(options, n).offset
             for n, _ in options._fields_
         },
-        "SYNCBN_ID_MAX": _library.ID_SIZE,
-        "SYNCBN_LAYER_MAX": _library.LAYER_NAME_SIZE,
-        "SYNCBN_MAX_CHANNELS": _library.MAX_CHANNELS,
-        **{f"SYNCBN_ERR_{name}": code for code, name in enumerate(_library.CODES) if code},
+        "SYNCBN_ID_MAX": library.ID_SIZE,
+        "SYNCBN_LAYER_MAX": library.LAYER_NAME_SIZE,
+        "SYNCBN_MAX_CHANNELS": library.MAX_CHANNELS,
+        **{f"SYNCBN_ERR_{name}": code for code, name in enumerate(library.CODES) if code},
     }
     assert dict(zip(known, evaluate(tmp_path, known))) == known
-    assert re.findall(r"SYNCBN_ERR_(\w+)", HEADER) == _library.CODES[1:]
+    assert re.findall(r"SYNCBN_ERR_(\w+)", HEADER) == library.CODES[1:]

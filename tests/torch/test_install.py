@@ -146,3 +146,15 @@ def test_the_variable_installs_however_pytorch_is_imported(setting, imports, mod
 @once
 def test_a_value_that_means_nothing_is_refused():
     assert 'SYNCBN_INSTALL is "maybe"; it must be' in python("import torch", "maybe").stderr
+
+
+@once
+def test_fusion_is_loaded_only_when_it_is_asked_for():
+    program = """if True:
+        import sys, torch, syncbn_torch
+        for fuse in (False, True):
+            layer = syncbn_torch.convert_sync_batchnorm(torch.nn.BatchNorm1d(1), fuse=fuse)
+            layer(torch.ones(2, 1))
+            print("syncbn_torch._fusion" in sys.modules)
+    """
+    assert python(program, "1").stdout.split() == ["False", "True"]

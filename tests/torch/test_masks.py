@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import random
 import threading
@@ -206,15 +207,57 @@ def test_a_checkpoints_second_pass_has_the_mask_of_its_first(rank, way):
     assert_near(gradients(lambda x: checkpoint(model, x, **options)), gradients(model), 1e-11)
 
 
-@alone
-def test_a_second_pass_whose_block_is_forgotten_is_an_error():
-    layer = SyncBatchNorm(CHANNELS).double()
-    x, mask = padded_batches(LENGTHS)[0]
-    y = by_block(lambda x: checkpoint(layer, x, use_reentrant=True))(x.requires_grad_(), mask)
-    for _ in range(16):
-        by_block(layer)(x, mask)
-    with pytest.raises(SyncBNError, match="enter the block inside the checkpointed function"):
-        y.sum().backward()
+class OwnCheckpoint(torch.autograd.Function):
+    """As fairscale's and DeepSpeed's."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function, ctx.x = function, x.detach().requires_grad_()
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            ctx.function(ctx.x).backward(grad)
+        return None, ctx.x.grad
+
+
+CHECKPOINTS = {
+    "reentrant": functools.partial(checkpoint, use_reentrant=True),
+    "plain": functools.partial(checkpoint, use_reentrant=False),
+    "somebody's own": OwnCheckpoint.apply,
+}
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [*zip(CHECKPOINTS, CHECKPOINTS), ("reentrant", "plain"), ("plain", "reentrant")],
+)
+@on_ranks(2)
+def test_each_call_is_repeated_with_its_own_mask_however_many_blocks_follow(rank, outer, inner):
+    layer = randomized(SyncBatchNorm(CHANNELS)).double()
+    x = torch.randn(3, CHANNELS, 7).double() + rank
+    first, second = (torch.arange(7)[None] < length + rank for length in (3, 6))
+
+    def gradient(run_outer, run_inner):
+        def siamese(x):
+            y = run_inner(layer, x).sin()
+            with masked(second):
+                return run_inner(layer, y + x).sin()
+
+        leaf = x.clone().requires_grad_()
+        # The first block of the process is inside this checkpoint.
+        loss = run_outer(siamese, leaf).sum()
+        with masked(first):
+            loss = loss + run_outer(siamese, leaf).square().sum()
+        for _ in range(20):
+            by_block(layer)(x, second)
+        with masked(~first):
+            loss.backward()
+        return leaf.grad
+
+    found = gradient(CHECKPOINTS[outer], CHECKPOINTS[inner])
+    assert_near(found, gradient(*[lambda function, x: function(x)] * 2), 1e-11)
 
 
 @alone

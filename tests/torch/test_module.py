@@ -19,7 +19,7 @@ from syncbn_torch import SyncBatchNorm, SyncBNError, convert_sync_batchnorm, rev
 
 
 @alone
-def test_conversion_keeps_all_but_the_class():
+def test_conversion_keeps_the_layers():
     shared, frozen, instance = nn.BatchNorm2d(3), nn.BatchNorm2d(3).eval(), nn.InstanceNorm2d(3)
     frozen.weight.requires_grad_(False)
     calls = []

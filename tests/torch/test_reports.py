@@ -29,6 +29,7 @@ def test_the_summary_counts_layers_and_lists_the_others(rank):
         "late": nn.BatchNorm2d(4),
         "theirs": nn.SyncBatchNorm(4),
         "group": nn.GroupNorm(2, 4),
+        "block": type("ConvNormActivation", (nn.Sequential,), {})(),
     }
     model = nn.ModuleDict(parts)
     assert "ranks 0-2, through a daemon that the first step will choose." in summary(model)
@@ -41,7 +42,7 @@ def test_the_summary_counts_layers_and_lists_the_others(rank):
         outside if rank == 1 else "1 layer is synchronized over ranks 0, 2,"
     )
     assert lines == [
-        "In eval: frozen (SyncBatchNorm2d).",
+        "In eval: frozen (BatchNorm2d).",
         "Not converted: late (BatchNorm2d).",
         "Left to PyTorch, until syncbn_torch.install(): theirs (SyncBatchNorm).",
         "Not batch norm that syncbn can see, or in no need of it: group (GroupNorm).",
@@ -51,7 +52,7 @@ def test_the_summary_counts_layers_and_lists_the_others(rank):
 @alone
 def test_one_process_synchronizes_nothing():
     text = summary(convert_sync_batchnorm(nn.BatchNorm1d(2)))
-    assert text == "No layer is synchronized.\nWith no other rank: the model (SyncBatchNorm1d)."
+    assert text == "No layer is synchronized.\nWith no other rank: the model (BatchNorm1d)."
 
 
 @on_ranks(2)

@@ -11,9 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import destroy_process_group
 
 import syncbn_torch
 from ranks import (
+    DEVICE,
     barrier,
     failure_of,
     forking,
@@ -26,7 +28,9 @@ from ranks import (
     syncbnctl,
     until,
 )
-from syncbn_torch import SyncBatchNorm, _daemons
+from syncbn_torch import SyncBatchNorm
+from syncbn_torch._compat import distributed
+from syncbn_torch._groups import daemons
 
 STORE = "tcp://10.77.0.1:29500"
 
@@ -82,7 +86,7 @@ def start_services(start_daemon, nodes, tmp_path, kinds):
 
     def enter(rank):
         nodes.enter(rank % 2)
-        _daemons.SERVICE_SOCKET = str(tmp_path / f"node-{rank % 2}.sock")
+        daemons.SERVICE_SOCKET = str(tmp_path / f"node-{rank % 2}.sock")
 
     return enter
 
@@ -111,7 +115,7 @@ def test_nodes_use_their_services_only_if_all_fit(start_daemon, nodes, tmp_path,
 @pytest.mark.parametrize(("second", "complaint"), [("alone", r"no \[cluster\]"), ("other", "key")])
 def test_named_sockets_that_do_not_fit_fail_all(start_daemon, nodes, tmp_path, second, complaint):
     def main(rank):
-        os.environ["SYNCBN_SOCKET"] = _daemons.SERVICE_SOCKET
+        os.environ["SYNCBN_SOCKET"] = daemons.SERVICE_SOCKET
         failure_of(lambda: mean_of_ranks(rank), "NETWORK", "node-1", complaint)
         barrier()
 
@@ -166,9 +170,9 @@ def test_nothing_in_the_store_lets_a_reader_join(nodes, tmp_path):
     """A FileStore keeps every value that was ever written."""
 
     def main(rank):
-        secrets, new_id, private_daemon = [], _daemons.new_id, _daemons.private_daemon
-        _daemons.new_id = lambda at: secrets.append(new_id(at)) or secrets[-1]
-        _daemons.private_daemon = lambda at, key: secrets.append(key) or private_daemon(at, key)
+        secrets, new_id, private_daemon = [], daemons.new_id, daemons.private_daemon
+        daemons.new_id = lambda at: secrets.append(new_id(at)) or secrets[-1]
+        daemons.private_daemon = lambda at, key: secrets.append(key) or private_daemon(at, key)
         assert mean_of_ranks(rank) == 0.5
         stored = (tmp_path / "store").read_bytes()
         assert (len(secrets), b"syncbn/world" in stored) == (2 - rank, True)
@@ -214,7 +218,7 @@ def test_a_private_daemon_leaves_nothing(tmp_path, victims):
 def test_a_new_process_group_is_not_misled_by_the_entries_of_the_last(rank, tmp_path):
     layer, sockets = SyncBatchNorm(1, momentum=None), set()
     notes = dist.FileStore(str(tmp_path / "notes"), 2)
-    dist.distributed_c10d._get_default_store = lambda: notes
+    distributed.default_store = lambda: notes
     for attempt in range(3):
         init(rank, 2, f"file://{tmp_path}/store-{attempt}")
         if rank == attempt % 2:
@@ -251,9 +255,7 @@ def test_data_loader_workers_disturb_nothing(rank):
 def test_a_placeholder_for_a_store_is_refused(rank):
     """It is what the MPI backend has."""
     placeholder = dist.PrefixStore("default", dist.Store())
-    with unittest.mock.patch.object(
-        dist.distributed_c10d, "_get_default_store", return_value=placeholder
-    ):
+    with unittest.mock.patch.object(distributed, "default_store", return_value=placeholder):
         failure_of(lambda: mean_of_ranks(rank), "STATE", "the MPI backend has none")
 
 
@@ -271,3 +273,27 @@ def test_a_container_that_takes_its_daemon_along_is_named_soon(nodes, victim):
 
     statuses = [-signal.SIGKILL * (rank == victim) for rank in range(2)]
     run(2, main, prepare=nodes.enter, store=STORE, statuses=statuses)
+
+
+@on_ranks(2)
+def test_a_destroyed_groups_daemon_ends(rank):
+    def footprint():
+        return [len(list(Path(f"/proc/self/{kind}").iterdir())) for kind in ("fd", "task")]
+
+    def trial():
+        group = dist.new_group(backend="gloo")
+        layer = SyncBatchNorm(1, process_group=group, device="cpu")
+        layer(torch.ones(2, 1, device="cpu"))
+        socket = syncbn_torch.daemon_socket()
+        destroy_process_group(group)
+        until(lambda: has_ended(socket))
+
+    before = footprint()
+    for _ in range(3):
+        trial()
+    until(lambda: all(now <= then for now, then in zip(footprint(), before)))
+    assert mean_of_ranks(rank) == 0.5
+    socket = syncbn_torch.daemon_socket()
+    destroy_process_group()
+    if DEVICE == "cpu":
+        until(lambda: has_ended(socket))

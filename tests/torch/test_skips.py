@@ -16,6 +16,7 @@ import syncbn_torch
 from blocks import SHAPE, Yolo, chain, fusions
 from oracle import batches
 from ranks import DEVICE, failure_of, kill_own_daemon, on_ranks
+from syncbn_torch._uneven.skipping_call import orders
 from uneven import (
     Blocks,
     assert_same_state,
@@ -31,7 +32,7 @@ allow_skips = functools.partial(syncbn_torch.convert_sync_batchnorm, allow_skips
 
 
 def knows_the_order(model):
-    (order,) = model.blocks.a[1]._syncbn.session.orders.values()
+    (order,) = orders[model.blocks.a[1]._syncbn.session].values()
     return order.is_known
 
 

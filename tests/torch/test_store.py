@@ -11,11 +11,11 @@ import pytest
 import torch.distributed as dist
 
 from ranks import alone, failure_of, record_warnings, until
-from syncbn_torch import _store
-from syncbn_torch._plan import make_plans
-from syncbn_torch._rendezvous import Attempt, make_offer
-from syncbn_torch._store import StoreGroup
-from syncbn_torch._timeout import Stopwatch
+from syncbn_torch._groups import store as stores
+from syncbn_torch._groups.placement import make_plans
+from syncbn_torch._groups.rendezvous import Attempt, make_offer
+from syncbn_torch._groups.store import StoreGroup
+from syncbn_torch._groups.timeout import Stopwatch
 
 
 class Counted:
@@ -71,7 +71,7 @@ def test_each_rank_makes_a_few_requests_even_if_rank_0_comes_last(size):
 
 @alone
 def test_a_long_wait_costs_no_requests_and_one_rank_warns():
-    _store._BLOCK_AFTER, _store._WARN_AFTER = 0.02, 0.3
+    stores._BLOCK_AFTER, stores._WARN_AFTER = 0.02, 0.3
     ranks, warnings = make_ranks(serve(), 12), record_warnings()
 
     def agree(rank):
@@ -91,7 +91,7 @@ def test_a_long_wait_costs_no_requests_and_one_rank_warns():
 @pytest.mark.parametrize("ending", ["timeout", "interrupt"])
 @alone
 def test_a_blocked_wait_can_be_ended(ending):
-    _store._BLOCK_AFTER = 0
+    stores._BLOCK_AFTER = 0
     rank = make_ranks(serve(), 2, 0.3 if ending == "timeout" else 600)[1]
     if ending == "timeout":
         failure_of(lambda: rank.agree(1, list, "the layer"), "TIMEOUT", "0.3 s for rank 0 to")

@@ -1,4 +1,4 @@
-"""Which tests `make test` runs, which `make test-broad` adds, and which are left to `make test-long`."""
+"""Which tests `make test` runs, which `make test-broad` adds, and which `make test-long`."""
 
 import pytest
 

@@ -37,8 +37,10 @@ static void bind_dlpack(PyObject *capsule)
     bound.dlpack = interface && interface->major == DLPACK_MAJOR ? interface->describe : NULL;
 }
 
-PyObject *bind_objects(PyObject *module, PyObject *objects)
+PyObject *bind_objects(PyObject *module, PyObject *nothing, PyObject *objects)
 {
+    if (!objects)
+        return PyErr_Format(PyExc_TypeError, "expected keywords");
 #define BIND(name) bind_object(objects, #name, &bound.name);
     BOUND_OBJECTS(BIND)
     bind_address(objects, "forward", &bound.forward);

@@ -11,27 +11,27 @@
 
 #include <syncbn/syncbn.h>
 
-/* The modules of the package that call `bind` say what these are. */
+/* _native/extension.py says what these are, and _ops/synchronized.py the last two. */
 // clang-format off
 #define BOUND_OBJECTS(F) \
     F(Tensor) F(Parameter) F(dtypes) F(empty_like) F(empty_vector) F(get_num_threads) \
     F(data_ptr) F(is_neg) F(stride) F(get_device) F(copy_) \
     F(UntypedStorage) F(storage_data_ptr) F(storage_nbytes) F(deque_append) F(acquire) F(release) \
-    F(current_stream) F(exchange_device) F(restore_device) F(is_capturing) \
-    F(watched_groups) F(watch) F(profiler) F(open_range) \
-    F(BadInput) F(Unfit) F(describe) F(refusal) F(failure) \
+    F(current_stream) F(exchange_device) F(restore_device) F(is_capturing) F(profiler) \
+    F(BadInput) F(Unfit) F(describe) F(has_no_properties) F(is_grad_enabled) \
     F(forward_ad) F(dispatch_modes) F(function_modes) F(is_tracing) F(has_transforms) \
-    F(traces_before_dispatch) F(is_grad_enabled) F(apply) F(dispatch_backward) \
-    F(anchor) F(cannot_ask) F(detach_unless_wanted) F(has_no_properties)
+    F(traces_before_dispatch) F(apply) F(dispatch_backward)
 
 /* Interned, for looking up attributes. */
 #define NAMES(F) \
-    F(shape) F(dtype) F(device) F(is_cpu) F(is_cuda) F(_is_profiler_enabled) \
-    F(group) F(name) F(encoded) F(pending) F(name_for_backward) F(recall) F(record) F(step) \
-    F(lock) F(handle) F(value) F(was_captured) F(_current_level) \
-    F(requires_grad) F(to_save) F(saved_tensors) F(needs_input_grad) F(kept) F(session) \
-    F(__dict__) F(_parameters) F(_buffers) F(_syncbn) F(_is_replica) F(eps) F(momentum) F(weight) \
-    F(bias) F(track_running_stats) F(running_mean) F(running_var) F(num_batches_tracked)
+    F(shape) F(dtype) F(device) F(is_cpu) F(is_cuda) F(_is_profiler_enabled) F(_current_level) \
+    F(group) F(name) F(encoded) F(pending) F(name_for_backward) F(recall) F(record) \
+    F(run_skipping) F(refusal) F(watch_gpu) \
+    F(lock) F(handle) F(value) F(was_captured) F(is_on_gpu) \
+    F(requires_grad) F(save_for_backward) F(saved_tensors) F(needs_input_grad) F(notes) \
+    F(__dict__) F(_parameters) F(_buffers) F(_syncbn) F(_is_replica) F(track_running_stats) \
+    F(running_mean) F(running_var) F(num_batches_tracked) \
+    F(x) F(weight) F(bias) F(residual) F(running) F(link) F(activation) F(eps) F(momentum) F(mask)
 // clang-format on
 
 #define DECLARE(name) PyObject *name;
@@ -51,8 +51,8 @@ extern struct names {
 
 bool intern_names(void);
 
-/* Takes a dictionary of some members of `bound`. All are set before the layer's first call. */
-PyObject *bind_objects(PyObject *module, PyObject *objects);
+/* Takes some members of `bound` as keywords. All are set before the layer's first call. */
+PyObject *bind_objects(PyObject *module, PyObject *nothing, PyObject *objects);
 
 #define CALL(...) PyObject_CallFunctionObjArgs(__VA_ARGS__, NULL)
 #define CALL_METHOD(...) PyObject_CallMethodObjArgs(__VA_ARGS__, NULL)

@@ -21,7 +21,8 @@ static bool finally(bool succeeded, PyObject *function, PyObject *argument)
     return false;
 }
 
-static bool call_locked(PyObject *group, PyObject *link, collective function, const void *arguments)
+static bool call_locked(PyObject *group, PyObject *caller, collective function,
+                        const void *arguments)
 {
     PyObject *handle = PyObject_GetAttr(group, names.handle);
     void *native;
@@ -33,14 +34,14 @@ static bool call_locked(PyObject *group, PyObject *link, collective function, co
     syncbn_status status = function(native, arguments);
     PyEval_RestoreThread(thread);
     return status == SYNCBN_OK ||
-           raise_error(PyObject_CallFunction(bound.failure, "OOi", group, link, (int)status));
+           raise_error(PyObject_CallMethod(caller, "failure", "i", (int)status));
 }
 
-bool call_group(PyObject *group, PyObject *link, collective function, const void *arguments)
+bool call_group(PyObject *group, PyObject *caller, collective function, const void *arguments)
 {
     PyObject *lock = PyObject_GetAttr(group, names.lock);
     bool done = lock && take_nothing(CALL(bound.acquire, lock)) &&
-                finally(call_locked(group, link, function, arguments), bound.release, lock);
+                finally(call_locked(group, caller, function, arguments), bound.release, lock);
     Py_XDECREF(lock);
     return done;
 }
@@ -57,8 +58,9 @@ static bool note_capture(PyObject *group, void *stream)
 static bool call_on_gpu(PyObject *group, PyObject *link, int device, void *stream,
                         collective function, const void *arguments)
 {
-    int is_watched = PySet_Contains(bound.watched_groups, group);
-    if (is_watched < 0 || (!is_watched && !take_nothing(CALL(bound.watch, group))))
+    bool is_watched;
+    if (!take_bool(PyObject_GetAttr(group, names.is_on_gpu), &is_watched) ||
+        (!is_watched && !take_nothing(CALL_METHOD(link, names.watch_gpu))))
         return false;
     PyObject *before = call_with_int(bound.exchange_device, device);
     if (!before)
@@ -79,7 +81,7 @@ bool call_layer(PyObject *link, const char *direction, int device, void *stream,
         return false;
     PyObject *close_range = NULL;
     if (is_profiled) {
-        close_range = PyObject_CallFunction(bound.open_range, "Os", link, direction);
+        close_range = PyObject_CallMethod(link, "open_range", "s", direction);
         if (!close_range)
             return false;
     }
@@ -101,7 +103,7 @@ bool refuse(PyObject *link)
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);
-    raise_error(CALL(bound.refusal, link, error));
+    raise_error(CALL_METHOD(link, names.refusal, error));
     Py_XDECREF(type);
     Py_XDECREF(error);
     Py_XDECREF(traceback);

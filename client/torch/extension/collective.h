@@ -6,8 +6,8 @@
 /* It runs without the GIL. */
 typedef syncbn_status (*collective)(syncbn_group *group, const void *arguments);
 
-/* With the lock of `group`, a Group. A failure is explained for `link`, which may be None. */
-bool call_group(PyObject *group, PyObject *link, collective function, const void *arguments);
+/* With the lock of `group`, a Group. `caller`, a Link or that Group, explains a failure. */
+bool call_group(PyObject *group, PyObject *caller, collective function, const void *arguments);
 
 /* For a link that is connected, on the device of a struct tensor. A profiler sees `direction`. */
 bool call_layer(PyObject *link, const char *direction, int device, void *stream,

@@ -229,32 +229,53 @@ static bool note_pending(PyObject *link, PyObject *saved)
     return noted;
 }
 
-PyObject *layer_forward(PyObject *link, PyObject *const inputs[INPUTS], PyObject *running,
-                        PyObject *settings, PyObject *wants_backward, PyObject *earlier,
+static bool borrow(PyObject *object, PyObject *name, PyObject **field)
+{
+    *field = PyObject_GetAttr(object, name);
+    return take_nothing(*field);
+}
+
+bool read_call(PyObject *call, PyObject *fields[FIELDS])
+{
+    PyObject *const keys[FIELDS] = {[X] = names.x,
+                                    [WEIGHT] = names.weight,
+                                    [BIAS] = names.bias,
+                                    [RESIDUAL] = names.residual,
+                                    [MEAN] = names.running,
+                                    [LINK] = names.link,
+                                    [ACTIVATION] = names.activation,
+                                    [EPS] = names.eps,
+                                    [MOMENTUM] = names.momentum,
+                                    [MASK] = names.mask};
+    for (int i = 0; i < FIELDS; i++)
+        if (keys[i] && !borrow(call, keys[i], &fields[i]))
+            return false;
+    return unpack(fields[MEAN], &fields[MEAN], 3);
+}
+
+PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward, PyObject *earlier,
                         PyObject *coefficients)
 {
-    PyObject *statistics[3], *setting[SETTINGS];
-    if (!unpack(running, statistics, 3) || !unpack(settings, setting, SETTINGS))
-        return NULL;
-    struct forward forward = {.args.wants_backward = wants_backward == Py_True};
+    struct forward forward = {.args.wants_backward = wants_backward};
     struct call *call = &forward.call;
+    PyObject *link = fields[LINK];
 
-    bool ready = begin_call(call, inputs[X], &inputs[WEIGHT], setting[ACTIVATION]) &&
-                 read_running(channels_of(call), statistics, &call->layer) &&
-                 read_number(setting[EPS], &call->layer.eps) &&
-                 read_momentum(setting[MOMENTUM], &call->layer) &&
-                 read_like(&call->x, "z", inputs[RESIDUAL], &forward.residual) &&
-                 add_mask(call, setting[MASK]) && add_earlier(&forward, earlier) &&
-                 add_coefficients(call, coefficients) &&
-                 take_bool(PyObject_GetAttr(link, names.step), &call->fusion.ignores_empty) &&
-                 make_outputs(&forward, link) &&
-                 take_name(call, PyObject_GetAttr(link, names.name));
+    bool ready =
+        begin_call(call, fields[X], &fields[WEIGHT], fields[ACTIVATION]) &&
+        read_running(channels_of(call), &fields[MEAN], &call->layer) &&
+        read_number(fields[EPS], &call->layer.eps) &&
+        read_momentum(fields[MOMENTUM], &call->layer) &&
+        read_like(&call->x, "z", fields[RESIDUAL], &forward.residual) &&
+        add_mask(call, fields[MASK]) && add_earlier(&forward, earlier) &&
+        add_coefficients(call, coefficients) &&
+        take_bool(PyObject_GetAttr(link, names.run_skipping), &call->fusion.ignores_empty) &&
+        make_outputs(&forward, link) && take_name(call, PyObject_GetAttr(link, names.name));
     bool done =
         (ready || refuse(link)) &&
         call_layer(link, "forward", call->x.device, call->batch.stream, run_forward, &forward) &&
         (forward.recomputes || note_pending(link, forward.saved)) &&
         (!checkpoint ||
-         take_nothing(CALL_METHOD(checkpoint, names.record, link, inputs[X], forward.saved)));
+         take_nothing(CALL_METHOD(checkpoint, names.record, link, fields[X], forward.saved)));
     PyObject *result = done ? PyTuple_Pack(2, or_none(forward.y.object), forward.saved) : NULL;
     Py_XDECREF(forward.y.object);
     Py_XDECREF(forward.saved);

@@ -1,4 +1,4 @@
-/* The layer's two calls. _kernels.py gives their arguments and results. */
+/* The layer's two calls. extension.pyi gives their arguments and results. */
 #pragma once
 
 #include "client/torch/extension/bindings.h"
@@ -15,20 +15,20 @@ static inline bool is_a_relu(syncbn_activation code)
     return code >= SYNCBN_RELU && code <= SYNCBN_LEAKY_RELU;
 }
 
-/* The tensors that have gradients. */
+/* What a Call holds, with its running statistics spread out. The inputs have gradients. */
 enum { X, WEIGHT, BIAS, RESIDUAL, INPUTS };
+enum { MEAN = INPUTS, VARIANCE, BATCHES, LINK, ACTIVATION, EPS, MOMENTUM, MASK, FIELDS };
 
-/* The members of a Settings. */
-enum { ACTIVATION, EPS, MOMENTUM, MASK, SETTINGS };
+/* Borrows the fields of a Call. */
+bool read_call(PyObject *call, PyObject *fields[FIELDS]);
 
 /* `earlier` and `coefficients` may be None. */
-PyObject *layer_forward(PyObject *link, PyObject *const inputs[INPUTS], PyObject *running,
-                        PyObject *settings, PyObject *wants_backward, PyObject *earlier,
+PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward, PyObject *earlier,
                         PyObject *coefficients);
 PyObject *layer_backward(PyObject *link, PyObject *grad_y, PyObject *kept, PyObject *saved,
                          PyObject *activation, PyObject *parameter_dtype, PyObject *wanted,
                          PyObject *coefficients);
 
-/* This thread's innermost context from _checkpoint.py, or None. */
+/* This thread's innermost context from checkpoint.py, or None. */
 PyObject *layer_get_checkpoint(PyObject *module, PyObject *nothing);
 PyObject *layer_set_checkpoint(PyObject *module, PyObject *context);

@@ -13,10 +13,12 @@ static PyObject *address_of(PyObject *module, PyObject *object)
 
 static PyObject *forward(PyObject *module, PyObject *arguments)
 {
-    PyObject *given[10];
-    return unpack(arguments, given, 10) ? layer_forward(given[0], &given[1], given[5], given[6],
-                                                        given[7], given[8], given[9])
-                                        : NULL;
+    PyObject *call, *fields[FIELDS], *earlier = Py_None, *coefficients = Py_None;
+    int wants_backward;
+    return PyArg_ParseTuple(arguments, "Op|OO", &call, &wants_backward, &earlier, &coefficients) &&
+                   read_call(call, fields)
+               ? layer_forward(fields, wants_backward, earlier, coefficients)
+               : NULL;
 }
 
 static PyObject *backward(PyObject *module, PyObject *arguments)
@@ -63,13 +65,13 @@ static PyObject *sit_out(PyObject *module, PyObject *arguments)
     bool done = true;
     for (size_t i = 0; done && i < layers.count; i++)
         done = read_statistics(PyTuple_GetItem(entries, (Py_ssize_t)i), &layers.each[i]);
-    done = done && call_group(group, Py_None, run_sit_out, &layers);
+    done = done && call_group(group, group, run_sit_out, &layers);
     PyMem_Free(layers.each);
     return done ? Py_BuildValue("") : NULL;
 }
 
 static PyMethodDef functions[] = {
-    {"bind", bind_objects, METH_O, NULL},
+    {"bind", (PyCFunction)(void (*)(void))bind_objects, METH_VARARGS | METH_KEYWORDS, NULL},
     {"address_of", address_of, METH_O, NULL},
     {"forward", forward, METH_VARARGS, NULL},
     {"backward", backward, METH_VARARGS, NULL},
@@ -77,8 +79,8 @@ static PyMethodDef functions[] = {
     {"set_checkpoint", layer_set_checkpoint, METH_O, NULL},
     {"sit_out", sit_out, METH_VARARGS, NULL},
     {"is_watched", node_is_watched, METH_NOARGS, NULL},
-    {"choose_saved", node_choose_saved, METH_VARARGS, NULL},
-    {"run", node_run, METH_VARARGS, NULL},
+    {"choose_kept", node_choose_kept, METH_VARARGS, NULL},
+    {"add_node", node_add, METH_VARARGS, NULL},
     {"run_usual_layer", run_usual_layer, METH_VARARGS, NULL},
     {"node_forward", node_forward, METH_VARARGS, NULL},
     {"make_apply", node_make_apply, METH_O, NULL},

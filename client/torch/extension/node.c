@@ -27,29 +27,27 @@ PyObject *node_is_watched(PyObject *module, PyObject *nothing)
 
 /* What backward needs: x, the gate, weight, bias and the mask. It works out the activation's input
  * again, unless that would keep the residual where y will do, which the next layer keeps anyway. */
-static PyObject *choose_saved(PyObject *settings, PyObject *const inputs[INPUTS], PyObject *y)
+static PyObject *choose_kept(PyObject *const fields[FIELDS], PyObject *y)
 {
-    PyObject *setting[SETTINGS];
-    if (!unpack(settings, setting, SETTINGS))
-        return NULL;
-    syncbn_activation code = code_of(setting[ACTIVATION]);
+    syncbn_activation code = code_of(fields[ACTIVATION]);
     if (PyErr_Occurred())
         return NULL;
-    PyObject *gate = inputs[RESIDUAL], *bias = inputs[BIAS];
+    PyObject *gate = fields[RESIDUAL], *bias = fields[BIAS];
     if (code == SYNCBN_IDENTITY) {
         gate = bias = Py_None;
     } else if (gate != Py_None && is_a_relu(code)) {
         gate = y;
         bias = Py_None;
     }
-    return PyTuple_Pack(5, inputs[X], gate, inputs[WEIGHT], bias, setting[MASK]);
+    return PyTuple_Pack(5, fields[X], gate, fields[WEIGHT], bias, fields[MASK]);
 }
 
-PyObject *node_choose_saved(PyObject *module, PyObject *arguments)
+PyObject *node_choose_kept(PyObject *module, PyObject *arguments)
 {
-    PyObject *given[INPUTS + 2];
-    return unpack(arguments, given, INPUTS + 2)
-               ? choose_saved(given[0], &given[1], given[INPUTS + 1])
+    PyObject *fields[FIELDS], *y;
+    return PyArg_UnpackTuple(arguments, "choose_kept", 7, 7, &fields[ACTIVATION], &fields[X],
+                             &fields[WEIGHT], &fields[BIAS], &fields[RESIDUAL], &fields[MASK], &y)
+               ? choose_kept(fields, y)
                : NULL;
 }
 
@@ -59,51 +57,33 @@ static PyObject *parameter_dtype(PyObject *const inputs[INPUTS])
     return PyObject_GetAttr(inputs[typed], names.dtype);
 }
 
-/* These take over `value`. */
-
-static bool set_attribute(PyObject *object, PyObject *name, PyObject *value)
+PyObject *take_first(PyObject *tuple)
 {
-    bool is_set = value && PyObject_SetAttr(object, name, value) == 0;
-    Py_XDECREF(value);
-    return is_set;
-}
-
-static PyObject *take_first(PyObject *value)
-{
-    PyObject *first = value ? PyTuple_GetItem(value, 0) : NULL;
+    PyObject *first = tuple ? PyTuple_GetItem(tuple, 0) : NULL;
     Py_XINCREF(first);
-    Py_XDECREF(value);
+    Py_XDECREF(tuple);
     return first;
 }
 
-/* Returns y and the statistics. */
-static PyObject *compute(const struct node_call *call)
-{
-    PyObject *const *inputs = call->inputs;
-    PyObject *wants_backward = call->wants_backward ? Py_True : Py_False;
-    if (call->dispatch == Py_None)
-        return layer_forward(call->link, inputs, call->running, call->settings, wants_backward,
-                             Py_None, Py_None);
-    return CALL(call->dispatch, call->link, inputs[X], inputs[WEIGHT], inputs[BIAS],
-                inputs[RESIDUAL], call->running, call->settings, wants_backward);
-}
-
-/* A node's attribute `kept`. */
-enum { KEPT_LINK, KEPT_SAVED, KEPT_SETTINGS, KEPT_DTYPE, KEPT_IS_DIRECT, KEPT };
+/* A node's attribute `notes`. */
+enum { NOTED_LINK, NOTED_SAVED, NOTED_ACTIVATION, NOTED_EPS, NOTED_DTYPE, NOTED_IS_DIRECT, NOTES };
 
 static bool keep(PyObject *node, const struct node_call *call, PyObject *results)
 {
-    PyObject *y_and_saved[2];
-    if (!unpack(results, y_and_saved, 2) ||
-        !set_attribute(node, names.to_save,
-                       choose_saved(call->settings, call->inputs, y_and_saved[0])))
-        return false;
-    PyObject *dtype = parameter_dtype(call->inputs);
-    PyObject *is_direct = call->dispatch == Py_None ? Py_True : Py_False;
-    bool is_kept = dtype && set_attribute(node, names.kept,
-                                          PyTuple_Pack(KEPT, call->link, y_and_saved[1],
-                                                       call->settings, dtype, is_direct));
+    PyObject *y_and_saved[2], *const *fields = call->fields;
+    PyObject *kept = unpack(results, y_and_saved, 2) ? choose_kept(fields, y_and_saved[0]) : NULL;
+    PyObject *save = kept ? PyObject_GetAttr(node, names.save_for_backward) : NULL;
+    PyObject *dtype =
+        save && take_nothing(PyObject_CallObject(save, kept)) ? parameter_dtype(fields) : NULL;
+    PyObject *notes =
+        dtype ? PyTuple_Pack(NOTES, fields[LINK], y_and_saved[1], fields[ACTIVATION], fields[EPS],
+                             dtype, call->dispatch == Py_None ? Py_True : Py_False)
+              : NULL;
+    bool is_kept = notes && PyObject_SetAttr(node, names.notes, notes) == 0;
+    Py_XDECREF(notes);
     Py_XDECREF(dtype);
+    Py_XDECREF(save);
+    Py_XDECREF(kept);
     return is_kept;
 }
 
@@ -117,16 +97,20 @@ PyObject *node_forward(PyObject *module, PyObject *arguments)
     if (!call)
         return PyErr_Format(PyExc_RuntimeError, "only the layer may apply its autograd function");
     PyObject *node = PyTuple_GetItem(arguments, 0);
-    PyObject *results = node ? compute(call) : NULL;
+    if (!node)
+        return NULL;
+    PyObject *results =
+        call->dispatch == Py_None
+            ? layer_forward(call->fields, call->wants_backward, Py_None, Py_None)
+            : CALL(call->dispatch, call->object, call->wants_backward ? Py_True : Py_False);
     if (results && !keep(node, call, results))
         Py_CLEAR(results);
     return take_first(results);
 }
 
-/* `anchor` may be NULL. */
-static PyObject *add_node(const struct node_call *call, PyObject *anchor)
+PyObject *add_node(const struct node_call *call, PyObject *anchor)
 {
-    PyObject *const *inputs = call->inputs;
+    PyObject *const *inputs = call->fields;
     PyObject *residual = inputs[RESIDUAL] == Py_None && !anchor ? NULL : inputs[RESIDUAL];
     const struct node_call *outer = current_call;
     current_call = call;
@@ -135,67 +119,41 @@ static PyObject *add_node(const struct node_call *call, PyObject *anchor)
     return y;
 }
 
-static PyObject *add_anchored_node(struct node_call *call)
+PyObject *node_add(PyObject *module, PyObject *arguments)
 {
-    if (!take_bool(CALL(bound.cannot_ask, call->inputs[X]), &call->wants_backward))
+    struct node_call call;
+    PyObject *anchor;
+    int wants_backward;
+    if (!PyArg_ParseTuple(arguments, "OOpO", &call.object, &call.dispatch, &wants_backward,
+                          &anchor) ||
+        !read_call(call.object, call.fields))
         return NULL;
-    PyObject *y = add_node(call, bound.anchor);
-    if (!y || call->wants_backward)
-        return y;
-    PyObject *result = CALL(bound.detach_unless_wanted, call->link, y);
-    Py_DECREF(y);
-    return result;
+    call.wants_backward = wants_backward;
+    return add_node(&call, anchor == Py_None ? NULL : anchor);
 }
 
-PyObject *run_node_call(struct node_call *call)
-{
-    bool has_graph;
-    if (!ask(bound.is_grad_enabled, &has_graph))
-        return NULL;
-    if (!has_graph)
-        return take_first(compute(call));
-    for (int i = 0; i < INPUTS && !call->wants_backward; i++)
-        if (call->inputs[i] != Py_None &&
-            !take_bool(PyObject_GetAttr(call->inputs[i], names.requires_grad),
-                       &call->wants_backward))
-            return NULL;
-    return call->wants_backward ? add_node(call, NULL) : add_anchored_node(call);
-}
-
-PyObject *node_run(PyObject *module, PyObject *arguments)
-{
-    struct node_call call = {0};
-    PyObject **inputs = call.inputs;
-    return PyArg_UnpackTuple(arguments, "run", 8, 8, &call.dispatch, &call.link, &inputs[X],
-                             &inputs[WEIGHT], &inputs[BIAS], &inputs[RESIDUAL], &call.running,
-                             &call.settings)
-               ? run_node_call(&call)
-               : NULL;
-}
-
-static bool may_go_directly(PyObject *const kept[KEPT], bool *may)
+static bool may_go_directly(PyObject *const notes[NOTES], bool *may)
 {
     bool has_graph, is_watched;
     if (!ask(bound.is_grad_enabled, &has_graph) || !find_watchers(&is_watched))
         return false;
-    *may = kept[KEPT_IS_DIRECT] == Py_True && !has_graph && !is_watched;
+    *may = notes[NOTED_IS_DIRECT] == Py_True && !has_graph && !is_watched;
     return true;
 }
 
 /* `tensors` can be unpacked only once, where a checkpoint has saved them. */
-static PyObject *differentiate(PyObject *node, PyObject *grad_y, PyObject *const kept[KEPT],
+static PyObject *differentiate(PyObject *node, PyObject *grad_y, PyObject *const notes[NOTES],
                                PyObject *tensors)
 {
     bool is_direct;
-    if (!may_go_directly(kept, &is_direct))
+    if (!may_go_directly(notes, &is_direct))
         return NULL;
     if (is_direct) {
-        PyObject *activation = PyTuple_GetItem(kept[KEPT_SETTINGS], ACTIVATION);
-        PyObject *wanted = activation ? PyObject_GetAttr(node, names.needs_input_grad) : NULL;
-        PyObject *grads = wanted
-                              ? layer_backward(kept[KEPT_LINK], grad_y, tensors, kept[KEPT_SAVED],
-                                               activation, kept[KEPT_DTYPE], wanted, Py_None)
-                              : NULL;
+        PyObject *wanted = PyObject_GetAttr(node, names.needs_input_grad);
+        PyObject *grads =
+            wanted ? layer_backward(notes[NOTED_LINK], grad_y, tensors, notes[NOTED_SAVED],
+                                    notes[NOTED_ACTIVATION], notes[NOTED_DTYPE], wanted, Py_None)
+                   : NULL;
         Py_XDECREF(wanted);
         if (grads || !PyErr_ExceptionMatches(bound.Unfit))
             return grads;
@@ -206,10 +164,10 @@ static PyObject *differentiate(PyObject *node, PyObject *grad_y, PyObject *const
 
 static PyObject *apply(PyObject *node, PyObject *grad_y)
 {
-    PyObject *kept[KEPT], *tuple = PyObject_GetAttr(node, names.kept);
+    PyObject *notes[NOTES], *tuple = PyObject_GetAttr(node, names.notes);
     PyObject *tensors =
-        tuple && unpack(tuple, kept, KEPT) ? PyObject_GetAttr(node, names.saved_tensors) : NULL;
-    PyObject *grads = tensors ? differentiate(node, grad_y, kept, tensors) : NULL;
+        tuple && unpack(tuple, notes, NOTES) ? PyObject_GetAttr(node, names.saved_tensors) : NULL;
+    PyObject *grads = tensors ? differentiate(node, grad_y, notes, tensors) : NULL;
     Py_XDECREF(tensors);
     Py_XDECREF(tuple);
     return grads;

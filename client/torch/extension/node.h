@@ -1,24 +1,28 @@
-/* The layer's node in the autograd graph. _functional.py gives the arguments and the results. */
+/* The layer's node in the autograd graph. extension.pyi gives the arguments and the results. */
 #pragma once
 
 #include "client/torch/extension/layer.h"
 
 /* All borrowed. */
 struct node_call {
-    PyObject *dispatch; /* stands in for layer_forward, unless it is None */
-    PyObject *link, *inputs[INPUTS], *running, *settings;
-    bool wants_backward; /* starts as false */
+    PyObject *fields[FIELDS];
+    PyObject *dispatch,
+        *object; /* unless it is None, dispatch(object) stands in for layer_forward */
+    bool wants_backward;
 };
 
-/* Returns y, with a node if any rank needs a gradient. */
-PyObject *run_node_call(struct node_call *call);
+/* Returns y, with its node. `anchor` may be NULL. */
+PyObject *add_node(const struct node_call *call, PyObject *anchor);
+
+/* Takes over a tuple, which may be NULL. */
+PyObject *take_first(PyObject *tuple);
 
 /* Whether something watches PyTorch's dispatcher, which must then not be gone round. */
 bool find_watchers(bool *is_watched);
 PyObject *node_is_watched(PyObject *module, PyObject *nothing);
 
-PyObject *node_choose_saved(PyObject *module, PyObject *arguments);
-PyObject *node_run(PyObject *module, PyObject *arguments);
+PyObject *node_choose_kept(PyObject *module, PyObject *arguments);
+PyObject *node_add(PyObject *module, PyObject *arguments);
 PyObject *node_forward(PyObject *module, PyObject *arguments);
 
 /* Makes the `apply` method of the node's class, which is what the engine calls. */

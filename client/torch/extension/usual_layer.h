@@ -4,5 +4,5 @@
 
 #include "client/torch/extension/bindings.h"
 
-/* _functional.py gives the arguments and the result. */
+/* extension.pyi gives the arguments and the result. */
 PyObject *run_usual_layer(PyObject *module, PyObject *arguments);

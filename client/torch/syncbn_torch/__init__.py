@@ -2,18 +2,22 @@
 
 import importlib.metadata
 
+from torch.nn.modules.module import register_module_module_registration_hook
+
 import _syncbn_autoinstall
 
-from . import _hooks, _link, _patterns, _session, _summary
-from ._checkpoint import checkpoint_contexts
-from ._convert import convert_sync_batchnorm, revert_sync_batchnorm
-from ._install import install, uninstall
-from ._join import joinable
-from ._layers import BatchNorm, SyncBatchNorm
-from ._library import SyncBNError
-from ._masks import masked
-from ._session import daemon_socket, reset
-from ._summary import summary
+from ._errors import SyncBNError
+from ._groups.session import daemon_socket, reset
+from ._layers import converters as _converters
+from ._layers import formats as _formats
+from ._layers.classes import BatchNorm, SyncBatchNorm
+from ._layers.convert import convert_sync_batchnorm, revert_sync_batchnorm
+from ._layers.install import install, uninstall
+from ._layers.summary import summary
+from ._ops.checkpoint import checkpoint_contexts
+from ._pickles import unpickle
+from ._uneven.join import joinable
+from ._uneven.masks import masked
 from .apex import convert_syncbn_model, create_syncbn_process_group
 from .data_parallel import (
     DataParallelWithCallback,
@@ -47,14 +51,12 @@ __all__ = [
     "revert_sync_batchnorm",
     "summary",
     "uninstall",
+    "unpickle",
 ]
 
 __version__ = importlib.metadata.version("syncbn-torch")
 
-# Pickles of format 1 look for the class there.
-_session.Link = _link.Link  # type: ignore[attr-defined]
-_hooks.register()
-_patterns.register()
-_link.new_group_listeners.append(_summary.log_new_group)
+register_module_module_registration_hook(_converters.on_registration)  # type: ignore[arg-type]
+_formats.provide_old_names()
 if _syncbn_autoinstall.read_switch("SYNCBN_INSTALL"):
     install()

@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 
-from . import _convert, _layers
+from ._layers import classes, convert
 
 __all__ = ["SyncBatchNorm", "convert_syncbn_model", "create_syncbn_process_group"]
 
 M = TypeVar("M", bound=nn.Module)
 
 
-class SyncBatchNorm(_layers.SyncBatchNorm):
+class SyncBatchNorm(classes.SyncBatchNorm):
     """As `syncbn_torch.SyncBatchNorm`, with `channel_last` and `fuse_relu` by position."""
 
     def __init__(
@@ -35,9 +35,12 @@ class SyncBatchNorm(_layers.SyncBatchNorm):
         )
 
 
+convert.PLAIN_CLASSES[SyncBatchNorm] = classes.BatchNorm
+
+
 def convert_syncbn_model(module: M, process_group: Any = None, channel_last: bool = False) -> M:
     """As `convert_sync_batchnorm`. With `channel_last`, the last dimension is the channel."""
-    return _convert.convert(module, process_group, channel_last)
+    return convert.convert(module, process_group, channel_last)
 
 
 def create_syncbn_process_group(group_size: int) -> Any:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any, Sequence, TypeVar
+from typing import Any, Callable, Sequence, TypeVar
 
 from torch import nn
 
-from ._convert import convert_sync_batchnorm
-from ._layers import SyncBatchNorm
-from ._link import name_layers
-from ._replicas import Replicas
-from ._training import REPLICA
+from ._compat.modules import IS_REPLICA, redirect_calls
+from ._layers.classes import SyncBatchNorm
+from ._layers.convert import PLAIN_CLASSES, convert_sync_batchnorm
+from ._links.link import give_paths, layers_in
+from ._ops.replicas import PLACE, Replicas
 
 __all__ = [
     "DataParallelWithCallback",
@@ -22,6 +22,7 @@ __all__ = [
     "convert_model",
     "execute_replication_callbacks",
     "patch_replication_callback",
+    "replicate_with_callback",
 ]
 
 M = TypeVar("M", bound=nn.Module)
@@ -30,45 +31,47 @@ M = TypeVar("M", bound=nn.Module)
 class SynchronizedBatchNorm1d(nn.BatchNorm1d, SyncBatchNorm):
     """`nn.BatchNorm1d` over all replicas."""
 
-    _syncbn_original = nn.BatchNorm1d
-
 
 class SynchronizedBatchNorm2d(nn.BatchNorm2d, SyncBatchNorm):
     """`nn.BatchNorm2d` over all replicas."""
-
-    _syncbn_original = nn.BatchNorm2d
 
 
 class SynchronizedBatchNorm3d(nn.BatchNorm3d, SyncBatchNorm):
     """`nn.BatchNorm3d` over all replicas."""
 
-    _syncbn_original = nn.BatchNorm3d
+
+PLAIN_CLASSES[SynchronizedBatchNorm1d] = nn.BatchNorm1d
+PLAIN_CLASSES[SynchronizedBatchNorm2d] = nn.BatchNorm2d
+PLAIN_CLASSES[SynchronizedBatchNorm3d] = nn.BatchNorm3d
 
 
-def _call_and_leave(reference: Any, place: tuple[Replicas, int], *args: Any, **kwargs: Any) -> Any:
-    replica = reference()
-    group, index = place
-    failure = None
-    try:
-        return type(replica)._call_impl(replica, *args, **kwargs)
-    except BaseException as raised:
-        failure = raised
-        raise
-    finally:
-        group.leave(index, failure)
+def _leaving(
+    replica: nn.Module, group: Replicas, index: int, call: Callable[..., object]
+) -> object:
+    # A cycle would hold the replica's memory until the collector runs.
+    reference = weakref.ref(replica)
+
+    def call_and_leave(*args: object, **kwargs: object) -> object:
+        failure = None
+        try:
+            return call(reference(), *args, **kwargs)
+        except BaseException as raised:
+            failure = raised
+            raise
+        finally:
+            group.leave(index, failure)
+
+    return call_and_leave
 
 
 def execute_replication_callbacks(replicas: Sequence[nn.Module]) -> None:
     """Tells a model's replicas of each other, for one forward pass with a thread for each."""
     group = Replicas(len(replicas))
     for index, replica in enumerate(replicas):
-        name_layers(replica)
-        for layer in replica.modules():
-            if isinstance(layer, SyncBatchNorm):
-                layer.__dict__.update({"_is_replica": True, REPLICA: (group, index)})
-        # A cycle would hold the replica's memory until the collector runs.
-        call = functools.partial(_call_and_leave, weakref.ref(replica), (group, index))
-        replica.__dict__["_call_impl"] = call
+        give_paths(replica)
+        for _, layer in layers_in(replica):
+            layer.__dict__.update({IS_REPLICA: True, PLACE: (group, index)})
+        redirect_calls(replica, functools.partial(_leaving, replica, group, index))
 
 
 class DataParallelWithCallback(nn.DataParallel):  # type: ignore[type-arg]
@@ -80,7 +83,8 @@ class DataParallelWithCallback(nn.DataParallel):  # type: ignore[type-arg]
         return replicas
 
 
-def _replicate(data_parallel: Any, module: Any, device_ids: Any) -> Any:
+def replicate_with_callback(data_parallel: Any, module: nn.Module, device_ids: Any) -> Any:
+    """The `replicate` of an `nn.DataParallel` that has been patched."""
     replicas = type(data_parallel).replicate(data_parallel, module, device_ids)
     execute_replication_callbacks(replicas)
     return replicas
@@ -91,7 +95,7 @@ def patch_replication_callback(data_parallel: Any) -> None:
     if not isinstance(data_parallel, nn.DataParallel):
         message = f"expected an nn.DataParallel, not a {type(data_parallel).__name__}"
         raise TypeError(message)
-    data_parallel.__dict__["replicate"] = functools.partial(_replicate, data_parallel)
+    data_parallel.__dict__["replicate"] = functools.partial(replicate_with_callback, data_parallel)
 
 
 def convert_model(module: M) -> M:

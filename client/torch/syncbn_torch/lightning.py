@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch.plugins import LayerSync
 from torch import nn
 
-from ._convert import convert_sync_batchnorm, revert_sync_batchnorm
+from ._layers.convert import convert_sync_batchnorm, revert_sync_batchnorm
 
 __all__ = ["SyncBatchNormPlugin"]
 

@@ -1,0 +1,148 @@
+"""How PyTorch calls a module, for fusion. It gives the classes of fused models a descriptor in
+PyTorch's place for a faster call. Importing it imports the compiler, as an optimizer does too."""
+
+from __future__ import annotations
+
+import inspect
+from types import FunctionType, MethodType
+from typing import Any, Callable
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+from torch.nn.modules import module as modules
+
+from . import Feature, dispatcher, find
+
+FUSION = Feature("no layer is fused")
+_ENTRY = "_compiled_call_impl"
+_HOOKS = {
+    f"{scope}_{kind}_hooks"
+    for scope in ("", "_global")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+}
+
+
+def home_of(function: object) -> str:
+    """A wrapper may have copied `__module__`."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
+def is_pytorchs(function: object) -> bool:
+    """False for a replacement that was put there before this package was imported."""
+    is_native = type(function) in (type(len), type(str.join))
+    return is_native or home_of(function).startswith("torch.nn.")
+
+
+def _has_an_entry(call: FunctionType) -> bool:
+    return is_pytorchs(call) and set(call.__code__.co_names) == {_ENTRY, "_call_impl"}
+
+
+def _runs_known_hooks(call: FunctionType) -> bool:
+    names = call.__code__.co_names
+    hooks = {name for name in names if name.endswith("_hooks") and not name.startswith("_get")}
+    return is_pytorchs(call) and "forward" in names and hooks == _HOOKS
+
+
+def _swaps_the_callback(swap: Callable[[object], object]) -> bool:
+    return swap(swap(None)) is None
+
+
+_CALL = FUSION.find("torch.nn:Module._wrapped_call_impl", _has_an_entry)
+_CALL_IMPL = FUSION.find("torch.nn:Module._call_impl", _runs_known_hooks)
+FUSION.find("torch._C:_get_function_stack_at", lambda _: dispatcher.OWN_FORWARDS.works)
+_DeviceMode = FUSION.find("torch.utils._device:DeviceContext", inspect.isclass)
+_set_eval_frame = FUSION.find("torch._C:_dynamo.eval_frame.set_eval_frame", _swaps_the_callback)
+_skip_code = FUSION.find("torch._dynamo.eval_frame:skip_code", inspect.isroutine)
+# It is known from PyTorch 2.8.
+_saved_tensor_hooks = find(
+    "torch._C:_autograd._top_saved_tensors_default_hooks", lambda top: len(top(True) or "..") == 2
+)
+
+
+def _has_pytorchs_call(module: Module) -> bool:
+    """torch.fx replaces the first while it traces."""
+    return (
+        Module.__call__ is _CALL
+        and type(module)._call_impl is _CALL_IMPL
+        and "_call_impl" not in module.__dict__
+    )
+
+
+def only_calls_forward(module: Module) -> bool:
+    own = module.__dict__
+    return (
+        type(module).__call__ is _CALL
+        and _has_pytorchs_call(module)
+        and not (
+            own.get(_ENTRY)
+            or own["_forward_hooks"]
+            or own["_forward_pre_hooks"]
+            or own["_backward_hooks"]
+            or own["_backward_pre_hooks"]
+            or modules._global_forward_hooks
+            or modules._global_forward_pre_hooks
+            or modules._global_backward_hooks
+            or modules._global_backward_pre_hooks
+        )
+    )
+
+
+class Entry:
+    """Makes the modules whose ids are `chosen` run their hooks around `forward(module, ...)`
+    in place of their own, while they train and nothing is watching. They stay as they are."""
+
+    def __init__(
+        self, chosen: set[int], forward: Callable[..., object], is_watched: Callable[[], bool]
+    ) -> None:
+        self._chosen, self._is_watched = chosen, is_watched
+        Module._syncbn_forward = forward  # type: ignore[attr-defined]
+        code = _CALL_IMPL.__code__
+        names = tuple("_syncbn_forward" if name == "forward" else name for name in code.co_names)
+        self._call_with_hooks = FunctionType(code.replace(co_names=names), _CALL_IMPL.__globals__)
+        _skip_code(Entry.__get__.__code__)
+        _skip_code(Entry._call.__code__)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """For a class that is pickled by value."""
+        return type(None), ()
+
+    def add_to(self, kind: type[Module]) -> None:
+        setattr(kind, _ENTRY, self)
+
+    def __get__(self, module: Module | None, _kind: object = None) -> MethodType | None:
+        if is_dynamo_compiling() or id(module) not in self._chosen:
+            return None
+        return MethodType(self._call, module)
+
+    def _call(self, module: Module, /, *args: object, **kwargs: object) -> object:
+        # Between two of its graphs, torch.compile takes up each function that is called.
+        callback = _set_eval_frame(None)
+        _set_eval_frame(callback)
+        is_free = callback is None and not self._is_watched()
+        if is_free and module.training and _has_pytorchs_call(module):
+            return self._call_with_hooks(module, *args, **kwargs)
+        return module._call_impl(*args, **kwargs)
+
+
+def has_other_modes(own: object) -> bool:
+    """Whether a function mode is active besides `own`, which may be None, and torch.device's."""
+    return dispatcher.count_function_modes() > (own is not None) and any(
+        mode is not own and type(mode) is not _DeviceMode for mode in dispatcher.function_modes()
+    )
+
+
+def is_checkpointed() -> bool:
+    if _saved_tensor_hooks:
+        return any("checkpoint" in home_of(hook) for hook in _saved_tensor_hooks(True) or ())
+    # This tells only whether there are any hooks, by refusing to disable them.
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
+def saves_its_input(node: Any) -> bool:
+    """Without this name a layer merely fuses less."""
+    return hasattr(type(node), "_raw_saved_input")

@@ -1,0 +1,69 @@
+"""torch.distributed. It patches the end of a process group, and DistributedDataParallel's check of
+batch-norm layers."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from typing import Any, Callable
+
+from torch import nn
+from torch.distributed import distributed_c10d
+
+from . import Feature, find
+
+_C10D = "torch.distributed.distributed_c10d"
+_MEETING = Feature("the ranks cannot find their store", warns=False)
+_TIMEOUT = Feature("the timeout is not that of the process group")
+_ENDING = Feature("a destroyed process group keeps its daemon until the process exits")
+
+
+def _takes(count: int) -> Callable[[Any], bool]:
+    return lambda function: len(inspect.signature(function).parameters) == count
+
+
+_default_store = _MEETING.find(f"{_C10D}:_get_default_store", _takes(0))
+_TIMEOUT.find(f"{_C10D}:ProcessGroup._device_types", inspect.isdatadescriptor)
+_TIMEOUT.find(f"{_C10D}:ProcessGroup._get_backend", inspect.isroutine)
+_unregister = _ENDING.find(f"{_C10D}:_unregister_process_group", inspect.isbuiltin)
+_unregister_all = _ENDING.find(f"{_C10D}:_unregister_all_process_groups", inspect.isbuiltin)
+# Without it there is no check to get past.
+_check_layers = find(
+    "torch.nn.parallel:DistributedDataParallel._passing_sync_batchnorm_handle", _takes(2)
+)
+
+
+def default_store() -> Any:
+    _MEETING.require()
+    return _default_store()
+
+
+def timeout_of(process_group: Any) -> float:
+    """In seconds, or 0 if it has none."""
+    for device in process_group._device_types if _TIMEOUT.works else ():
+        options = getattr(process_group._get_backend(device), "options", None)
+        if hasattr(options, "_timeout"):
+            return float(options._timeout.total_seconds())  # type: ignore[union-attr]
+    return 0
+
+
+def after_destroying(call: Callable[[str | None], object]) -> None:
+    """`call` gets a process group's name, or None for all of them. A patch of destroy_process_group
+    itself would miss scripts that have imported it by name."""
+    if _ENDING.works:
+        patches = vars(distributed_c10d)
+        patches["_unregister_process_group"] = lambda name: (_unregister(name), call(name))
+        patches["_unregister_all_process_groups"] = lambda: (_unregister_all(), call(None))
+
+
+def exempt_from_ddps_check(others_in: Callable[[nn.Module], list[nn.Module]]) -> None:
+    """It refuses any nn.SyncBatchNorm on the CPU. From now on it sees only `others_in(model)`."""
+    if _check_layers:
+
+        @functools.wraps(_check_layers)
+        def check(parallel: nn.Module, model: nn.Module) -> None:
+            others = others_in(model)
+            _check_layers(parallel, types.SimpleNamespace(modules=lambda: others))
+
+        nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = check  # type: ignore[method-assign,assignment]

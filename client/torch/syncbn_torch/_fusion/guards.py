@@ -1,0 +1,58 @@
+"""When a norm may be deferred, and a call followed, without changing what the model computes."""
+
+from __future__ import annotations
+
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from syncbn_torch._compat import calls
+from syncbn_torch._compat.calls import home_of, is_pytorchs
+from syncbn_torch._native.extension import is_watched
+
+SCALARS = frozenset((bool, int, float, str, type(None)))
+_MOST_NODES_SEARCHED = 16
+_GETATTR = Module.__getattr__ if is_pytorchs(Module.__getattr__) else None
+
+
+def may_follow(function: object) -> bool:
+    """Of PyTorch's own code, only that of its layers and containers. None of this package's."""
+    home = home_of(function)
+    is_of_a_layer = home.startswith("torch.nn.modules.") and home != Module.__module__
+    return is_of_a_layer or not home.startswith(("torch.", "syncbn_torch."))
+
+
+def has_plain_attribute(kind: Any, name: str) -> bool:
+    """Whether looking it up on an instance runs no code of the user's, as a property does."""
+    if not (
+        issubclass(kind, Module)
+        and kind.__getattr__ is _GETATTR
+        and kind.__getattribute__ is object.__getattribute__
+    ):
+        return False
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            member = type(base.__dict__[name])
+            return member is FunctionType or not hasattr(member, "__get__")
+    return True
+
+
+def is_observed(own_mode: object) -> bool:
+    """`own_mode` is the layer's function mode, if it has one. A checkpoint's second run must save
+    the same tensors as its first, and a hook that comes or goes in between would change those."""
+    return is_watched() or calls.has_other_modes(own_mode) or calls.is_checkpointed()
+
+
+def is_saved_upstream(residual: Tensor, x: Tensor) -> bool:
+    """Whether a convolution that x comes from has saved the residual for its backward pass."""
+    edge, node = (residual.grad_fn, residual.output_nr), x.grad_fn
+    for _ in range(_MOST_NODES_SEARCHED):
+        if node is None or not node.next_functions:
+            break
+        source = node.next_functions[0]
+        if source == edge:
+            return edge[0] is not None and calls.saves_its_input(node)
+        node = source[0]
+    return False

@@ -1,0 +1,91 @@
+"""The calls that a Pass defers: a linked layer's forward, and batch_norm inside a layer's own."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Callable, Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from syncbn_torch._compat import dispatcher
+from syncbn_torch._compat.modules import IS_REPLICA
+from syncbn_torch._layers import forward, route, subclasses
+from syncbn_torch._layers.subclasses import Catcher
+from syncbn_torch._links.link import Layer
+from syncbn_torch._ops.activations import Activation
+
+from . import guards
+from .deferral import Pass, handle
+
+
+def _may_defer(layer: Layer, x: object, catcher: Catcher | None) -> bool:
+    """A fused addition would be masked too."""
+    return (
+        layer._syncbn.fuses
+        and type(x) is Tensor
+        and x.layout is torch.strided
+        and (x.is_cpu or x.is_cuda)
+        and IS_REPLICA not in layer.__dict__
+        and route.synchronizes(layer)
+        and not (route.offered_masks(layer) or (catcher and catcher.mask is not None))
+        and not guards.is_observed(catcher)
+    )
+
+
+def _defer_layer(serves_installed: bool, pass_: Pass, args: Any, kwargs: Any) -> object:
+    if kwargs or len(args) != 2:
+        return NotImplemented
+    layer, x = args[0], pass_.real(args[1])
+    link = layer._syncbn
+    if link is None or not (link.is_converted or serves_installed):
+        return NotImplemented
+    catcher = subclasses.catcher_of(layer) if link.has_own_forward else None
+    if layer._syncbn_channel_last or layer._syncbn_relu or not _may_defer(layer, x, catcher):
+        return NotImplemented
+    if catcher is None:
+        return pass_.defer(route.run_layer, layer, x)
+    catcher.has_normalized = True
+    return pass_.defer(partial(catcher.unwatched, route.run_layer), layer, x)
+
+
+def _defer_batch_norm(function: object, pass_: Pass, args: Any, kwargs: Any) -> object:
+    catcher = next(reversed(dispatcher.function_modes()), None)
+    if type(catcher) is not Catcher or not args:
+        return NotImplemented
+    x = pass_.real(args[0])
+    if not _may_defer(catcher.layer, x, catcher):
+        return NotImplemented
+    call = catcher.read(function, pass_.unwrap_all(args), pass_.unwrap_all(kwargs))
+
+    def normalize(
+        layer: Layer, _x: Tensor, residual: Tensor | None, activation: Activation
+    ) -> Tensor:
+        call.residual, call.activation = residual, activation
+        return catcher.unwatched(route.run, layer, call)
+
+    return pass_.defer(normalize, catcher.layer, x) if call.training is True else NotImplemented
+
+
+def _follow_own_forward(own: Callable[..., object], pass_: Pass, args: Any, kwargs: Any) -> object:
+    link = args[0]._syncbn if args else None
+    if link is None or len(args) < 2 or "mask" in kwargs:
+        return NotImplemented
+    catcher = None
+    if link.has_own_forward:
+        catcher = subclasses.make_catcher(args[0], (pass_.real(args[1]),), None)
+    return (
+        catcher.watch(pass_.follow, own, args, kwargs)
+        if catcher
+        else pass_.follow(own, args, kwargs)
+    )
+
+
+def register(wrappers: Iterable[Any]) -> None:
+    handle(forward.OfBatchNorm.forward, partial(_defer_layer, False))
+    handle(forward.OfSyncBatchNorm.forward, partial(_defer_layer, True))
+    for function in (functional.batch_norm, torch.batch_norm):
+        handle(function, partial(_defer_batch_norm, function))
+    for wrapper in wrappers:
+        handle(wrapper, partial(_follow_own_forward, wrapper.__wrapped__))

@@ -1,0 +1,125 @@
+"""PyTorch's functions that a norm can be fused with. Modules need no list, since their forward is
+followed until it calls one of these.
+
+A reader takes a call's arguments after the first. It returns the activation and whether it works in
+place, or None if the library does not have it.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, Callable, Optional, Tuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from syncbn_torch._compat.calls import is_pytorchs
+from syncbn_torch._ops.activations import (
+    GELU,
+    HARDSWISH,
+    IDENTITY,
+    RELU,
+    RELU6,
+    SILU,
+    Activation,
+    leaky_relu,
+)
+
+from .deferral import CONTAINERS, Handler, Pass, handle
+from .guards import has_plain_attribute
+
+Reading = Optional[Tuple[Activation, bool]]
+_NUMBERS = int, float
+
+
+def _always(activation: Activation, works_in_place: bool) -> Callable[[], Reading]:
+    return lambda: (activation, works_in_place)
+
+
+def _with_a_flag(activation: Activation) -> Callable[..., Reading]:
+    return lambda inplace=False: (activation, inplace)
+
+
+def _hardtanh(min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Reading:
+    are_numbers = type(min_val) in _NUMBERS and type(max_val) in _NUMBERS
+    return (RELU6, inplace) if are_numbers and (min_val, max_val) == (0, 6) else None
+
+
+def _leaky_relu(negative_slope: Any = 0.01, inplace: bool = False) -> Reading:
+    fits = type(negative_slope) in _NUMBERS and 0 <= negative_slope < math.inf
+    return (leaky_relu(negative_slope), inplace) if fits else None
+
+
+def _gelu(*, approximate: str = "none") -> Reading:
+    return (GELU, False) if approximate == "none" else None
+
+
+def _dropout(p: Any = 0.5, training: Any = True, inplace: bool = False) -> Reading:
+    """One that drops nothing returns its very input."""
+    is_off = type(p) in _NUMBERS and 0 <= p <= 1 and (p == 0 or training is False)
+    return (IDENTITY, True) if is_off else None
+
+
+_READERS: list[tuple[Any, Any]] = [
+    (torch.relu, _always(RELU, works_in_place=False)),
+    (Tensor.relu, _always(RELU, works_in_place=False)),
+    (torch.relu_, _always(RELU, works_in_place=True)),
+    (Tensor.relu_, _always(RELU, works_in_place=True)),
+    (functional.relu, _with_a_flag(RELU)),
+    (functional.relu6, _with_a_flag(RELU6)),
+    (functional.silu, _with_a_flag(SILU)),
+    (functional.hardswish, _with_a_flag(HARDSWISH)),
+    (functional.hardtanh, _hardtanh),
+    (functional.hardtanh_, partial(_hardtanh, inplace=True)),
+    (functional.leaky_relu, _leaky_relu),
+    (functional.leaky_relu_, partial(_leaky_relu, inplace=True)),
+    (functional.gelu, _gelu),
+    (functional.dropout, _dropout),
+    (functional.dropout1d, _dropout),
+    (functional.dropout2d, _dropout),
+    (functional.dropout3d, _dropout),
+]
+
+
+def _activate(read: Any, pass_: Pass, args: Any, kwargs: Any) -> Any:
+    if pass_.pending is None or not args or args[0] is not pass_.pending:
+        return NotImplemented
+    try:
+        reading = read(*args[1:], **kwargs)
+    except TypeError:
+        return NotImplemented
+    return pass_.activate(*reading) if reading and type(reading[1]) is bool else NotImplemented
+
+
+def _add(works_in_place: bool, pass_: Pass, args: Any, kwargs: Any) -> Any:
+    if kwargs or len(args) != 2:
+        return NotImplemented
+    return pass_.take_addition(args[0], args[1], works_in_place)
+
+
+def _inquire(function: Any, is_harmless: Any, pass_: Pass, args: Any, kwargs: Any) -> Any:
+    if args and not kwargs and is_harmless(type(args[0]), *args[1:2]):
+        return function(*pass_.unwrap_all(args))
+    return NotImplemented
+
+
+def _has_plain(kind: type, name: Any = None) -> bool:
+    return type(name) is str and has_plain_attribute(kind, name)
+
+
+def register() -> None:
+    handlers: list[tuple[object, Handler]] = [
+        *((function, partial(_activate, read)) for function, read in _READERS),
+        (torch.add, partial(_add, False)),
+        (Tensor.add, partial(_add, False)),
+        (Tensor.add_, partial(_add, True)),
+        (getattr, partial(_inquire, getattr, _has_plain)),
+        (hasattr, partial(_inquire, hasattr, _has_plain)),
+        (isinstance, partial(_inquire, isinstance, lambda kind, *_: issubclass(kind, nn.Module))),
+        (len, partial(_inquire, len, lambda kind, *_: kind in CONTAINERS)),
+    ]
+    for function, handler in handlers:
+        if is_pytorchs(function):
+            handle(function, handler)

@@ -1,0 +1,1 @@
+"""Groups of ranks: how they meet, choose their daemons and end."""

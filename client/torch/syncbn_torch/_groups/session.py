@@ -1,0 +1,140 @@
+"""This process's groups: one for each scope, from its first synchronized layer on."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from typing import Callable
+
+import torch.distributed as dist
+
+from syncbn_torch import _compat
+from syncbn_torch._compat import distributed
+from syncbn_torch._errors import SyncBNError
+
+from . import leaving, watchdog
+from .group import Group
+from .rendezvous import meet
+from .scope import Scope
+from .store import StoreGroup, innermost
+from .timeout import choose_timeout
+
+
+class Session:
+    """A stretch of a group's life in which every rank has seen all of its calls. What the ranks
+    learn from those calls, such as the layers' names, holds only for their session."""
+
+    def __init__(self, scope: Scope, group: Group, members: StoreGroup, number: int = 0) -> None:
+        self.scope, self.group, self.members, self.number = scope, group, members, number
+        self.formed_in: Callable[[], object] = weakref.ref(dist.group.WORLD)
+        self.has_expired = self.is_destroyed = False
+
+    def is_current(self) -> bool:
+        return not self.has_expired and self.formed_in() is (dist.group.WORLD or False)
+
+
+_sessions: dict[str, Session] = {}
+_opening: dict[str, threading.Lock] = {}
+
+
+def _open(scope: Scope, purpose: str) -> Session:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    ranks = range(size) if scope.ranks is None else scope.ranks
+    if rank not in ranks or max(ranks) >= size:
+        message = f"rank {rank} of {size} came to {purpose}, whose process_group has {list(ranks)}"
+        raise SyncBNError(message)
+    store, timeout = distributed.default_store(), choose_timeout(scope)
+    if type(innermost(store)) is dist.Store:  # type: ignore[attr-defined]
+        message = (
+            "the ranks meet through torch.distributed's store, and the MPI backend has none; "
+            "call init_process_group with gloo or nccl, and make the MPI group with new_group"
+        )
+        raise SyncBNError(message, "STATE")
+    _compat.warn_of_what_is_off()
+    members = StoreGroup(store, f"syncbn/{scope.name}", ranks.index(rank), len(ranks), timeout)
+    group = meet(members, by_host=scope.by_node, purpose=purpose)
+    leaving.run_at_exit(_leave_all, os.getpid())
+    return Session(scope, group, members)
+
+
+def current_group(scope: Scope) -> Group | None:
+    session = _sessions.get(scope.name)
+    return session.group if session and session.is_current() else None
+
+
+def _close(session: Session) -> None:
+    session.has_expired = True
+    watchdog.leave(session.group)
+    del _sessions[session.scope.name]
+
+
+def session_for(scope: Scope, purpose: str) -> Session:
+    with _opening.setdefault(scope.name, threading.Lock()):
+        if not current_group(scope):
+            for session in list(_sessions.values()):
+                if session.is_destroyed or session.scope.name == scope.name:
+                    _close(session)
+            _sessions[scope.name] = _open(scope, purpose)
+        return _sessions[scope.name]
+
+
+def begin_next(session: Session) -> None:
+    """For all ranks, when some of them may have missed calls."""
+    session.has_expired = True
+    successor = Session(session.scope, session.group, session.members, session.number + 1)
+    _sessions[session.scope.name] = successor
+
+
+def reset() -> bool:
+    """Lets training go on after a failure. Every rank calls it, and then starts a step anew.
+
+    It leaves this process's groups, which fails any rank that still waits in a layer, and forms
+    them again. Returns whether the failure had filled results on this rank's GPU with NaN, which an
+    optimizer's step may have carried into the model.
+    """
+    sessions = list(_sessions.values())
+    if any(session.group.was_captured for session in sessions):
+        message = "CUDA graphs would go on replaying the old group; restart the job instead"
+        raise SyncBNError(message, "STATE")
+    for session in sessions:
+        session.group.drain()
+        session.group.failure_was_raised = True
+    wrote_nan = any(session.group.has_written_nan() for session in sessions)
+    for session in sessions:
+        _close(session)
+    # In one order, since groups may share ranks.
+    for session in sorted(sessions, key=lambda session: session.scope.name):
+        if not session.is_destroyed and session.formed_in() is (dist.group.WORLD or False):
+            session_for(session.scope, "reset()")
+    return wrote_nan
+
+
+def _end_destroyed(group_name: str | None) -> None:
+    """A rank that is failing must not wait for its GPU. So a group that has used one ends when the
+    next is formed, or with the process."""
+    for session in list(_sessions.values()):
+        if group_name is None or session.scope.is_of(group_name):
+            session.has_expired = session.is_destroyed = True
+            if not session.group.is_on_gpu:
+                leaving.leave(_sessions.pop(session.scope.name).group)
+
+
+def _leave_all() -> None:
+    while _sessions:
+        leaving.leave(_sessions.popitem()[1].group)
+
+
+def _forget_all() -> None:
+    _opening.clear()
+    while _sessions:
+        _sessions.popitem()[1].has_expired = True
+
+
+os.register_at_fork(after_in_child=_forget_all)
+distributed.after_destroying(_end_destroyed)
+
+
+def daemon_socket() -> str | None:
+    """This rank's daemon, for `syncbnctl --socket`. None before the first exchange."""
+    return next((session.group.socket for session in _sessions.values()), None)

@@ -1,0 +1,57 @@
+"""A hook on the registration of every module. It records the parent, and keeps a converted layer in
+its place if another converter runs after ours."""
+
+from __future__ import annotations
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from syncbn_torch._compat.modules import BatchNormBase, child_of
+from syncbn_torch._groups.scope import Scope
+from syncbn_torch._links import models
+from syncbn_torch._links.link import link_of
+
+from . import linking
+from .convert import convert_layer, revert_layer
+
+_TIMMS = "timm.layers.norm_act", "SyncBatchNormAct"
+_SETTINGS = "num_features", "eps", "momentum", "affine", "track_running_stats"
+_TENSORS = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
+
+
+def _is_an_exact_copy(new: nn.Module, old: nn.Module) -> bool:
+    """It has the very tensors and the settings of the old layer, and adds no behaviour."""
+    kind = type(new)
+    return (
+        (not linking.has_own_forward(kind) or (kind.__module__, kind.__name__) == _TIMMS)
+        and all(getattr(new, name, None) is getattr(old, name, None) for name in _TENSORS)
+        and all(getattr(new, name, None) == getattr(old, name, None) for name in _SETTINGS)
+        and all(child is getattr(old, name, None) for name, child in new.named_children())
+    )
+
+
+def on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> nn.Module | None:
+    if is_dynamo_compiling():
+        return None
+    # ModuleList.insert calls no hook, so the child is recorded too.
+    models.record(parent, new)
+    if not isinstance(new, BatchNormBase):
+        return None
+    link, old = link_of(new), child_of(parent, name)
+    if link:
+        # A converter has given it other tensors by now.
+        link.place_token(new)
+    had = None if old is None else link_of(old)
+    if old is None or not (had and had.is_converted) or (link and link.is_converted):
+        return None
+    has_options = old._syncbn_relu or old._syncbn_channel_last
+    synchronizes = isinstance(new, nn.SyncBatchNorm)
+    if not (has_options or (synchronizes and not had.scope.is_alone)) or not _is_an_exact_copy(
+        new, old
+    ):
+        return None
+    if synchronizes:
+        convert_layer(old, None if new.process_group is None else Scope.of(new.process_group))
+    else:
+        revert_layer(old)
+    return old

@@ -1,0 +1,1 @@
+"""A layer's link to its group, and its name there."""

@@ -1,0 +1,1 @@
+"""The C library, and the extension that makes a layer's calls of it."""

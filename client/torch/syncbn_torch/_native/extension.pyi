@@ -1,0 +1,66 @@
+# A `call` is a Call whose link is connected. A function that takes tensors raises Unfit before the
+# group hears of the call.
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+_Maybe = Tensor | None
+
+def bind(**objects: object) -> None: ...
+def address_of(tensor: Tensor) -> int: ...
+def is_watched() -> bool: ...
+def get_checkpoint() -> Any: ...
+def set_checkpoint(context: object) -> None: ...
+def sit_out(group: object, running: tuple[tuple[bytes, Sequence[_Maybe]], ...]) -> None: ...
+
+# Returns y, and as doubles the means, the invstds and a mask's count. It updates the call's running
+# statistics, or fills them from `earlier`. It fills `coefficients` in place of y.
+def forward(
+    call: object,
+    wants_backward: bool,
+    earlier: Sequence[_Maybe] | None = ...,
+    coefficients: _Maybe = ...,
+    /,
+) -> tuple[Tensor, UntypedStorage]: ...
+
+# Returns the fields of a Kept.
+def choose_kept(
+    activation: object,
+    x: Tensor,
+    weight: _Maybe,
+    bias: _Maybe,
+    residual: _Maybe,
+    mask: _Maybe,
+    y: Tensor,
+    /,
+) -> tuple[Tensor, _Maybe, _Maybe, _Maybe, _Maybe]: ...
+
+# Returns those that are wanted of the gradients of x, weight, bias and the residual, and None for
+# the anchor.
+def backward(
+    link: object,
+    grad_y: Tensor,
+    kept: Sequence[_Maybe],
+    saved: UntypedStorage,
+    activation: object,
+    parameter_dtype: torch.dtype,
+    wanted: Sequence[bool],
+    coefficients: _Maybe,
+    /,
+) -> tuple[_Maybe, ...]: ...
+
+# Returns y, with its node. `dispatch` stands in for `forward`, and y also depends on `anchor`.
+def add_node(
+    call: object, dispatch: Callable[..., object] | None, wants_backward: bool, anchor: _Maybe, /
+) -> Tensor: ...
+def node_forward(node: object, *inputs: _Maybe) -> Tensor: ...
+def make_apply(node_class: type) -> object: ...
+
+# Does what the route would with the layer's own tensors, if that is a direct call of the library.
+# Otherwise it does nothing, and returns None.
+def run_usual_layer(
+    layer: nn.Module, x: Tensor, residual: _Maybe, activation: object, mask: _Maybe, /
+) -> _Maybe: ...

@@ -1,0 +1,1 @@
+"""The ways to run a Call. _layers/route.py chooses among them."""

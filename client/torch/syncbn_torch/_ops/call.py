@@ -1,0 +1,81 @@
+"""One call of a layer, as every executor takes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from syncbn_torch._links.link import Layer, Link
+
+from .activations import IDENTITY, Activation, activate
+
+# Makes an output need a gradient where nothing else on this rank does.
+with torch.inference_mode(mode=False):
+    ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
+
+
+class Running(NamedTuple):
+    mean: Tensor | None
+    variance: Tensor | None
+    batches: Tensor | None
+
+
+class Kept(NamedTuple):
+    """The tensors that backward needs. The gate is y for a ReLU, and otherwise the residual."""
+
+    x: Tensor
+    gate: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    mask: Tensor | None
+
+
+@dataclass(eq=False)
+class Call:
+    """It computes activation(norm(x) + residual). The extension reads its fields by their names."""
+
+    link: Link
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    running: Running
+    eps: float
+    momentum: float | None
+    # Whether it normalizes with the batch's statistics.
+    training: bool = True
+    residual: Tensor | None = None
+    activation: Activation = IDENTITY
+    # It has the shape of x without the channels.
+    mask: Tensor | None = None
+
+
+def call_of(layer: Layer, x: Tensor) -> Call:
+    """With the layer's own tensors and settings."""
+    running = Running(layer.running_mean, layer.running_var, None)
+    if layer.training and layer.track_running_stats:
+        running = Running(running.mean, running.variance, layer.num_batches_tracked)
+    elif layer.training:
+        running = Running(None, None, None)
+    weight, bias, training = layer.weight, layer.bias, layer.training or running.mean is None
+    return Call(layer._syncbn, x, weight, bias, running, layer.eps, layer.momentum, training)
+
+
+def clear_padding(tensor: Tensor, mask: Tensor | None) -> Tensor:
+    return tensor if mask is None else torch.where(mask.unsqueeze(1), tensor, 0)
+
+
+def count_valid(x: Tensor, mask: Tensor | None) -> Tensor:
+    """As a float64 on x's device."""
+    if mask is None:
+        return x.new_full((), x.numel() // x.shape[1], dtype=torch.float64)
+    return mask.sum(dtype=torch.float64)
+
+
+def finish(call: Call, y: Tensor) -> Tensor:
+    """All that follows the norm, in plain operations."""
+    y = y if call.residual is None else y + call.residual
+    # Every activation keeps 0, and padding must not reach its derivative.
+    return activate(call.activation, clear_padding(y, call.mask))

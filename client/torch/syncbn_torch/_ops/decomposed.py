@@ -1,0 +1,48 @@
+"""The layer for torch.compile, with its second passes in plain operations.
+
+Only the reductions and the exchanges stay opaque, so the compiler can fuse the rest with the
+layer's neighbours. The coefficients come from the library, so the precision is the same.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import operators
+from .call import clear_padding
+
+
+def _apply(coefficients: Tensor, x: Tensor, mask: Tensor | None, grad_y: Tensor | None) -> Tensor:
+    center, scale, offset, gain = coefficients.view(4, -1, *[1] * (x.dim() - 2)).unbind()
+    result = (x - center) * scale + offset
+    if grad_y is not None:
+        result = (result + grad_y) * gain
+    return clear_padding(result, mask).to(x.dtype)
+
+
+class _Decomposed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        given = operators.Forward(*inputs)
+        coefficients, *statistics = torch.ops.syncbn.batch_norm(*given)
+        output = _apply(coefficients, given.x, given.mask, None), *statistics
+        operators.keep(ctx, given, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor, *_: object) -> Any:  # type: ignore[override]
+        if torch.is_grad_enabled():
+            return operators.differentiate_kept(ctx, grad_y)
+        given = operators.recall(ctx, grad_y, transforms=False)
+        grads = operators.only_wanted(torch.ops.syncbn.batch_norm_backward(*given), given)
+        coefficients, *others = grads
+        grad_x = None if coefficients is None else _apply(coefficients, given.x, given.mask, grad_y)
+        return operators.for_all_inputs(ctx, [grad_x, *others])
+
+
+# The compiler's front end takes an operator as one call, and its back end looks inside this kind.
+operators.library.define(f"decomposed_batch_norm{operators.FORWARD_SCHEMA}")
+operators.library.impl("decomposed_batch_norm", _Decomposed.apply, "CompositeImplicitAutograd")

@@ -1,0 +1,312 @@
+"""The layer as registered operators, for torch.compile and for tensors that need the dispatcher.
+
+They are functional: the new running statistics are results. Each has an ordered effect, so no
+compiler may drop, merge or reorder them, which it could do differently on different ranks. Without
+`transforms`, each returns the coefficients of its second pass in place of that pass's result.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.autograd import forward_ad
+
+from syncbn_torch._compat import compiler
+from syncbn_torch._compat.dispatcher import has_no_values
+from syncbn_torch._errors import SyncBNError, Unfit
+from syncbn_torch._links.link import Link, find_link
+from syncbn_torch._native import extension
+
+from . import second_order
+from .activations import IDENTITY, Activation
+from .call import ANCHOR, Call, Kept, Running
+
+NO_FORWARD_MODE = (
+    "it has no forward-mode derivative in training; use torch.autograd.grad, or eval()"
+)
+_PLAIN = Tensor, torch.nn.Parameter
+
+
+class Forward(NamedTuple):
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    residual: Tensor | None
+    anchor: Tensor | None
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    batches: Tensor | None
+    activation: int
+    negative_slope: float
+    eps: float
+    momentum: float | None
+    mask: Tensor | None
+    wants_backward: bool
+    transforms: bool
+    key: int
+    token: Tensor | None
+
+
+class Backward(NamedTuple):
+    grad_y: Tensor
+    x: Tensor
+    gate: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    mask: Tensor | None
+    saved: Tensor
+    activation: int
+    negative_slope: float
+    parameter_dtype: torch.dtype
+    wanted: list[bool]  # of the gradients of x, weight, bias and the residual
+    transforms: bool
+    key: int
+    token: Tensor | None
+
+
+FORWARD_SCHEMA = (
+    "(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? anchor, "
+    "Tensor? running_mean, Tensor? running_var, Tensor? batches, int activation, "
+    "float negative_slope, float eps, float? momentum, Tensor? mask, bool wants_backward, "
+    "bool transforms, int key, Tensor? token) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+library = torch.library.Library("syncbn", "DEF")
+library.define(f"batch_norm{FORWARD_SCHEMA}")
+library.define(
+    "batch_norm_backward(Tensor grad_y, Tensor x, Tensor? gate, Tensor? weight, Tensor? bias, "
+    "Tensor? mask, Tensor saved, int activation, float negative_slope, ScalarType parameter_dtype, "
+    "bool[4] wanted, bool transforms, int key, Tensor? token) "
+    "-> (Tensor, Tensor, Tensor, Tensor)"
+)
+
+
+def _or_empty(x: Tensor, tensors: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
+    return tuple([x.new_empty(0) if tensor is None else tensor for tensor in tensors])
+
+
+def _each(change: Callable[[Tensor], Tensor], tensors: Iterable[Tensor | None]) -> list[Any]:
+    return [None if tensor is None else change(tensor) for tensor in tensors]
+
+
+def _activation_of(given: Forward | Backward) -> Activation:
+    return Activation(given.activation, given.negative_slope)
+
+
+def _new_coefficients(x: Tensor) -> Tensor:
+    dtype = torch.float64 if x.dtype is torch.float64 else torch.float32
+    return torch.empty(4, x.size(1), dtype=dtype, device=x.device)
+
+
+def as_tensor(saved: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.float64, device=saved.device).set_(saved)
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, ...]:
+    given = Forward(*arguments)
+    x, link = given.x, find_link(given.key, given.token)
+    weight, bias = _each(Tensor.contiguous, (given.weight, given.bias))
+    earlier = Running(
+        *_each(Tensor.contiguous, (given.running_mean, given.running_var, given.batches))
+    )
+    updated = Running(*_each(torch.empty_like, earlier))
+    call = Call(link, x, weight, bias, updated, given.eps, given.momentum)
+    call.residual, call.activation, call.mask = given.residual, _activation_of(given), given.mask
+    coefficients = None if given.transforms else _new_coefficients(x)
+    link.connect()
+    try:
+        y, saved = extension.forward(call, given.wants_backward, earlier, coefficients)
+    except Unfit as error:
+        raise link.refusal(error) from None
+    return y if coefficients is None else coefficients, as_tensor(saved), *_or_empty(x, updated)
+
+
+def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    # Not at import, since loading the compiler takes seconds.
+    compiler.repair_inductor()
+    given = Forward(*arguments)
+    x, running = given.x, (given.running_mean, given.running_var, given.batches)
+    first = torch.empty_like(x) if given.transforms else _new_coefficients(x)
+    saved = x.new_empty(2 * x.shape[1] + int(given.mask is not None), dtype=torch.float64)
+    return first, saved, *_or_empty(x, _each(lambda each: each.new_empty(each.shape), running))
+
+
+def _restore(given: Backward) -> Kept:
+    """Hooks may have changed what was saved."""
+    like, dtype = given.grad_y, given.parameter_dtype
+    weight, bias = _each(
+        lambda each: each.to(like.device, dtype).contiguous().view(-1), (given.weight, given.bias)
+    )
+    gate = None if given.gate is None else given.gate.to(like)
+    mask = None if given.mask is None else given.mask.to(like.device, torch.bool)
+    return Kept(given.x.to(like), gate, weight, bias, mask)
+
+
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    given = Backward(*arguments)
+    grad_y, link = given.grad_y, find_link(given.key, given.token)
+    saved = given.saved.to(grad_y.device, torch.float64).contiguous()
+    if saved.numel() != 2 * grad_y.size(1) + (given.mask is not None):
+        raise link.refusal(ValueError("its statistics have come back with another size"))
+    storage = (saved.clone() if saved.storage_offset() else saved).untyped_storage()
+    wants_x, *wants_others = given.wanted
+    coefficients = _new_coefficients(grad_y) if wants_x and not given.transforms else None
+    activation, dtype = _activation_of(given), given.parameter_dtype
+    wanted = [wants_x and given.transforms, *wants_others]
+    link.connect()
+    try:
+        grad_x, *others, _ = extension.backward(
+            link, grad_y, _restore(given), storage, activation, dtype, wanted, coefficients
+        )
+    except Unfit as error:
+        raise link.refusal(error) from None
+    return _or_empty(grad_y, (grad_x if given.transforms else coefficients, *others))
+
+
+def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    given = Backward(*arguments)
+    x = given.x
+    first = torch.empty_like(x) if given.transforms else _new_coefficients(x)
+    per_channel = [x.new_empty(x.shape[1], dtype=given.parameter_dtype) for _ in range(2)]
+    return _or_empty(x, only_wanted((first, *per_channel, torch.empty_like(x)), given))
+
+
+def only_wanted(grads: Iterable[Tensor | None], given: Backward) -> list[Tensor | None]:
+    return [grad if is_wanted else None for grad, is_wanted in zip(grads, given.wanted)]
+
+
+def as_plain(value: Any) -> Any:
+    """A subclass that does not handle operators is a plain tensor with something on top."""
+    if type(value) in _PLAIN or not isinstance(value, Tensor):
+        return value
+    handles_operators = type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return value if handles_operators else value.as_subclass(Tensor)
+
+
+def has_tangent(value: object) -> bool:
+    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
+
+
+def _dispatch(link: Link, operator: Callable[..., Any], given: Forward | Backward) -> Any:
+    """What a tensor subclass raises for an operator that it does not know is a refusal too."""
+    if torch.compiler.is_compiling() or has_no_values(given.x):
+        return operator(*given)
+    try:
+        return operator(*given)
+    except SyncBNError:
+        raise
+    except Exception as error:
+        kinds = {type(each) for each in given if isinstance(each, Tensor)}.difference(_PLAIN)
+        if not kinds:
+            raise
+        names = " and a ".join(sorted(kind.__name__ for kind in kinds))
+        message = f"it cannot be synchronized on a {names}; pass plain tensors"
+        raise link.refusal(ValueError(message)) from error
+
+
+def to_one_dtype(
+    first: Tensor | None, second: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    if first is None or second is None or first.dtype == second.dtype:
+        return first, second
+    dtype = torch.promote_types(first.dtype, second.dtype)
+    return first.to(dtype), second.to(dtype)
+
+
+def needs_gradient(call: Call) -> bool:
+    inputs = call.x, call.weight, call.bias, call.residual
+    return any(each is not None and each.requires_grad for each in inputs)
+
+
+def forward(call: Call, wants_backward: bool) -> tuple[Tensor, Tensor]:
+    """As the extension's, but the statistics are a tensor."""
+    link, x, momentum = call.link, call.x, call.momentum
+    mean, variance, batches = _each(lambda t: t.detach() if t.requires_grad else t, call.running)
+    # A counter that has been averaged, say, is advanced here.
+    odd_counter = None
+    if batches is not None and not (
+        batches.dtype == torch.int64 and batches.device == x.device and batches.numel() == 1
+    ):
+        odd_counter, batches = batches, None
+        momentum = 1 / (float(odd_counter) + 1) if momentum is None else momentum
+    anchor = ANCHOR if torch.is_grad_enabled() and not needs_gradient(call) else None
+    # An export refuses a Parameter that is not the model's, as the token is.
+    shares_graphs = torch.compiler.is_dynamo_compiling() and not compiler.is_exporting()
+    key, token = (-1, link.token) if shares_graphs else (link.key, None)
+    # The library's own fusion makes fewer passes than the compiler's.
+    decomposes = shares_graphs and call.residual is None and call.activation.code == IDENTITY.code
+    operators = torch.ops.syncbn
+    given = Forward(
+        *(x, call.weight, call.bias, call.residual, anchor, *to_one_dtype(mean, variance), batches),
+        *(*call.activation, call.eps, momentum, as_plain(call.mask), wants_backward),
+        *(not decomposes, key, token),
+    )
+    y, saved, *updated = _dispatch(
+        link, operators.decomposed_batch_norm if decomposes else operators.batch_norm, given
+    )
+    pairs = [(old, new) for old, new in zip((mean, variance, batches), updated) if old is not None]
+    compiler.copy_each([old for old, _ in pairs], [new for _, new in pairs], at_once=shares_graphs)
+    if odd_counter is not None:
+        odd_counter.add_(1)
+    return y, saved
+
+
+def differentiate(given: Backward, eps: float) -> list[Tensor | None]:
+    """Returns the gradients of x, weight, bias and the residual."""
+    operator = torch.ops.syncbn.batch_norm_backward
+    if torch.compiler.is_compiling() or has_no_values(given.grad_y):
+        return only_wanted(operator(*given), given)
+    link, given = find_link(given.key, given.token), Backward(*map(as_plain, given))
+    if any(map(has_tangent, given)):
+        raise link.refusal(ValueError(NO_FORWARD_MODE))
+    if not torch.is_grad_enabled():
+        return only_wanted(_dispatch(link, operator, given), given)
+    kept, activation = _restore(given), _activation_of(given)
+    grads = second_order.backward(link, given.grad_y, kept, given.saved, activation, eps)
+    return only_wanted(grads, given)
+
+
+def keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    given, (y, saved, *updated) = Forward(*inputs), output
+    activation = _activation_of(given)
+    dtype = next(each for each in (given.weight, given.bias, given.x) if each is not None).dtype
+    tensors = given.x, given.weight, given.bias, given.residual, given.mask, y
+    ctx.save_for_backward(*extension.choose_kept(activation, *tensors), saved)
+    ctx.settings = activation, dtype, given.key, given.token
+    ctx.eps = given.eps
+    ctx.mark_non_differentiable(saved, *updated)
+
+
+def recall(ctx: Any, grad_y: Tensor, *, transforms: bool) -> Backward:
+    (x, gate, weight, bias, mask, saved), (activation, dtype, key, token) = (
+        ctx.saved_tensors,
+        ctx.settings,
+    )
+    tensors, wanted = (grad_y, x, gate, weight, bias, mask, saved), list(ctx.needs_input_grad[:4])
+    return Backward(
+        *tensors, activation.code, activation.negative_slope, dtype, wanted, transforms, key, token
+    )
+
+
+def for_all_inputs(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
+
+
+def differentiate_kept(ctx: Any, grad_y: Tensor, *_: object) -> tuple[Tensor | None, ...]:
+    return for_all_inputs(ctx, differentiate(recall(ctx, grad_y, transforms=True), ctx.eps))
+
+
+for _name, _real, _fake in (
+    ("batch_norm", _forward, _fake_forward),
+    ("batch_norm_backward", _backward, _fake_backward),
+):
+    library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"syncbn::{_name}", _fake, lib=library)
+torch.library.register_autograd(
+    "syncbn::batch_norm", differentiate_kept, setup_context=keep, lib=library
+)
+# Without that, the layers run between the compiler's graphs.
+KEEPS_ORDER = compiler.declare_ordered(
+    [torch.ops.syncbn.batch_norm.default, torch.ops.syncbn.batch_norm_backward.default]
+)

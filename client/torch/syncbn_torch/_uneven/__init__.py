@@ -1,0 +1,1 @@
+"""Work that differs between ranks: masks, skipped layers and uneven numbers of steps."""

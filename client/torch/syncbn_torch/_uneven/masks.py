@@ -1,0 +1,150 @@
+"""Which mask a call of a layer has: its argument, or one from a `masked` block.
+
+A checkpoint runs layers again during the backward pass, when their block may have ended, and on a
+GPU in another thread. So each checkpoint records the masks that it began with, and gets them back.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Callable
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from syncbn_torch._compat import autograd, compiler
+from syncbn_torch._errors import BadInput
+
+
+class _Block:
+    def __init__(self, masks: tuple[Tensor, ...], outer: _Block | None) -> None:
+        self.masks, self.outer = masks, outer
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.block: _Block | None = None
+
+
+_thread = _Thread()
+_open: set[_Block] = set()  # of all threads
+# Until a block has been made, a layer need not look for one.
+has_blocks = False
+
+
+class masked:
+    """Inside this block, each layer takes the one of `masks` that fits its input.
+
+    A mask fits if it has the input's dimensions without the channels, each with the input's size or
+    with 1. A layer that none fits, or several, raises an error. With no masks, the block turns an
+    outer one off. It holds for the thread that enters it.
+    """
+
+    def __init__(self, *masks: Tensor) -> None:
+        global has_blocks
+        for mask in masks:
+            _check_type(mask)
+        _prepare()
+        self.masks, has_blocks = masks, True
+
+    @compiler.disable_if_old
+    def __enter__(self) -> None:
+        _thread.block = _Block(self.masks, _thread.block)
+        if not is_dynamo_compiling():
+            _open.add(_thread.block)
+
+    @compiler.disable_if_old
+    def __exit__(self, *_: object) -> None:
+        block = _thread.block
+        assert block is not None
+        _thread.block = block.outer
+        if not is_dynamo_compiling():
+            _open.discard(block)
+
+
+def _current() -> tuple[Tensor, ...]:
+    return () if _thread.block is None else _thread.block.masks
+
+
+def _run_with(masks: tuple[Tensor, ...], function: Callable[..., object], *args: object) -> object:
+    if not (masks or _current()):
+        return function(*args)
+    with masked(*masks):
+        return function(*args)
+
+
+@functools.lru_cache(maxsize=None)
+def _follow_functions() -> None:
+    autograd.MASKED_BLOCKS.require()
+    autograd.carry_into_functions(_current, _run_with)
+
+
+@compiler.run_while_tracing
+def _prepare() -> None:
+    _follow_functions()
+
+
+def follow_checkpoints() -> None:
+    """This cannot wait for the first block, which may be inside a checkpoint."""
+    autograd.carry_into_checkpoints(_current, _run_with)
+
+
+def _check_type(mask: object) -> None:
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        kind = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        message = f"a mask must be a tensor of torch.bool, with False at padding; it is {kind}"
+        raise BadInput(message)
+
+
+@compiler.disable_if_old
+def find_masks(replica: str | None) -> tuple[Tensor, ...]:
+    """Those of the block that this thread is in. `replica` names the layer, if it is one."""
+    if replica is not None and _thread.block is None and any(block.masks for block in [*_open]):
+        message = (
+            f'layer "{replica}": a masked block does not reach the replicas of nn.DataParallel; '
+            "pass the mask to the model, and enter the block in its forward"
+        )
+        raise BadInput(message)
+    return _current()
+
+
+def _broadcasts(mask: Tensor, shape: tuple[int, ...]) -> bool:
+    sizes = zip(reversed(mask.shape), reversed(shape))
+    return mask.dim() <= len(shape) and all(own == wanted or own == 1 for own, wanted in sizes)
+
+
+def _choose(
+    x: Tensor, shape: tuple[int, ...], masks: tuple[Tensor, ...], *, may_lack_dims: bool
+) -> Tensor:
+    fitting = [
+        mask
+        for mask in masks
+        if _broadcasts(mask, shape) and (may_lack_dims or mask.dim() == len(shape))
+    ]
+    if len(fitting) != 1:
+        offered = " and ".join(str(tuple(mask.shape)) for mask in fitting or masks)
+        message = (
+            f"its input {tuple(x.shape)} needs one mask of {shape}, and "
+            f"{'several fit' if fitting else 'none fits'}: {offered}"
+        )
+        raise ValueError(message)
+    return fitting[0].expand(shape)
+
+
+def fit(x: Tensor, given: Tensor | None, masks: tuple[Tensor, ...]) -> Tensor:
+    """Returns the mask for x, at its full size. `masks` count only if none is given."""
+    sizes = tuple(x.shape)
+    shape = sizes[:1] + sizes[2:]
+    if given is not None:
+        _check_type(given)
+        masks = (given,)
+    mask = masks[0]
+    if len(masks) > 1 or mask.shape != shape:
+        mask = _choose(x, shape, masks, may_lack_dims=given is not None)
+    if mask.device != x.device:
+        message = f"its input is on {x.device}, and the mask on {mask.device}"
+        raise ValueError(message)
+    # The kernels are fastest on a dense mask, which is small beside x.
+    return mask.contiguous()
