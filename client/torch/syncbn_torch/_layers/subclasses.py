@@ -40,8 +40,8 @@ class Catcher(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.layer, self.input, self.mask, self.offered = layer, input, mask, offered
-        self.counter = getattr(layer, "num_batches_tracked", None)
-        self.has_normalized = self.has_reshaped = self.has_counted = self.is_paused = False
+        self.counted: Tensor | None = None
+        self.has_normalized = self.has_reshaped = self.is_paused = False
 
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -56,8 +56,12 @@ class Catcher(TorchFunctionMode):
             raise route.refusal(self.layer, ValueError(message))
         elif func in _RESHAPES:
             self.has_reshaped = True
-        elif func is Tensor.add_ and not is_dynamo_compiling() and args[0] is self.counter:
-            self.has_counted = True
+        elif (
+            func is Tensor.add_
+            and not is_dynamo_compiling()
+            and args[0] is self.layer.num_batches_tracked
+        ):
+            self.counted = args[0]
         return func(*args, **kwargs)
 
     def read(self, func: object, args: Any, kwargs: dict[str, Any]) -> Call:
@@ -65,7 +69,7 @@ class Catcher(TorchFunctionMode):
             args, kwargs = (), dict(zip(_ARGUMENTS, args), **kwargs)
         call = self._make_call(*args, **kwargs)
         self.has_normalized = True
-        if call.training and route.synchronizes(self.layer) and self._has_images_as_channels(call):
+        if call.training and self._has_images_as_channels(call) and route.synchronizes(self.layer):
             message = (
                 "its forward calls batch_norm on one image with the channels of all, which would "
                 "mix the ranks' images; call instance_norm there, or pass the layer's own "
@@ -88,14 +92,15 @@ class Catcher(TorchFunctionMode):
     ) -> Call:
         running = Running(running_mean, running_var, None)
         call = Call(self.layer._syncbn, input, weight, bias, running, eps, momentum, training)
-        call.mask = route.choose_mask(self.layer, input, self.mask, self.offered)
+        if self.mask is not None or self.offered:
+            call.mask = route.choose_mask(self.layer, input, self.mask, self.offered)
         return call
 
     def _has_images_as_channels(self, call: Call) -> bool:
         """Instance norm is batch norm on (1, N C, ...). Ghost batch norm has that shape too with N
         splits, but its own running statistics show that its channels do not depend on the batch."""
         x, mean = call.x, call.running.mean
-        if not isinstance(self.input, Tensor) or x is self.input or x.shape[0] != 1:
+        if x is self.input or not isinstance(self.input, Tensor) or x.shape[0] != 1:
             return False
         images = self.input.shape[0]
         return (
@@ -106,9 +111,9 @@ class Catcher(TorchFunctionMode):
 
     def uncount(self) -> None:
         """The forward has counted the batch before it failed."""
-        if self.has_counted and self.counter is not None:
-            self.has_counted = False
-            self.counter.sub_(1)
+        if self.counted is not None:
+            self.counted.sub_(1)
+            self.counted = None
 
     def unwatched(self, function: Callable[..., Tensor], *args: object) -> Tensor:
         """Runs the package's own code, inside the forward or after it has returned."""
@@ -152,7 +157,7 @@ def _holds_a_norm(layer: nn.Module) -> bool:
 
 def catcher_of(layer: Layer) -> Catcher | None:
     """If its own forward is running under one."""
-    if compiler.IS_OLD and is_dynamo_compiling():
+    if (compiler.IS_OLD and is_dynamo_compiling()) or not dispatcher.count_function_modes():
         return None
     for mode in dispatcher.function_modes():
         if isinstance(mode, Catcher) and mode.layer is layer:

@@ -215,8 +215,8 @@ def to_one_dtype(
 
 
 def needs_gradient(call: Call) -> bool:
-    inputs = call.x, call.weight, call.bias, call.residual
-    return any(each is not None and each.requires_grad for each in inputs)
+    others = call.weight, call.bias, call.residual
+    return call.x.requires_grad or any(each is not None and each.requires_grad for each in others)
 
 
 def forward(call: Call, wants_backward: bool) -> tuple[Tensor, Tensor]:

@@ -64,10 +64,11 @@ def _run(call: Call, dispatch: Callable[[Call, bool], tuple[Tensor, Tensor]] | N
 
 
 def run(call: Call) -> Tensor:
+    """The link has just been asked whether it is connected."""
     if is_dynamo_compiling():
         return _trace(call)
-    if not (extension.is_watched() or call.x.is_meta):
-        call.link.connect()
+    link = call.link
+    if not extension.is_watched() and (link.session or (not call.x.is_meta and link.connect())):
         try:
             return _run(call, None)
         except Unfit:
