@@ -254,3 +254,23 @@ def test_a_functional_copy_by_higher_trains(size, way):
             assert_near(functional_copy.train(training)(inputs[rank]), wanted, 1e-11)
 
     run(size, main)
+
+
+@on_ranks(2)
+def test_a_forward_that_a_tool_puts_over_ours_is_synchronized_too(rank):
+    plain_forward = nn.BatchNorm2d.forward
+    convert_sync_batchnorm(nn.BatchNorm2d(3))
+    nn.BatchNorm2d.__base__.forward = lambda layer, x: plain_forward(layer, x)  # noqa: PLW0108
+    compare_step(*twins(small_network()), batches([2, 3], 3, 2, 2))
+
+
+@alone
+def test_a_reverted_subclass_works_after_uninstall():
+    class WithActivation(nn.SyncBatchNorm):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    syncbn_torch.install()
+    layer = revert_sync_batchnorm(convert_sync_batchnorm(WithActivation(3)))
+    syncbn_torch.uninstall()
+    assert layer.eval()(-torch.ones(2, 3)).tolist() == [[0] * 3] * 2

@@ -134,7 +134,7 @@ def has_other_modes(own: object) -> bool:
 
 def is_checkpointed() -> bool:
     if _saved_tensor_hooks:
-        return any("checkpoint" in home_of(hook) for hook in _saved_tensor_hooks(True) or ())
+        return "torch.utils.checkpoint" in map(home_of, _saved_tensor_hooks(True) or ())
     # This tells only whether there are any hooks, by refusing to disable them.
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks(""):

@@ -27,7 +27,7 @@ from .rewrite import rewrite
 followed: set[int] = set()
 
 # Takes the layer, x, the residual and the activation.
-Normalize = Callable[[Any, Tensor, Any, Activation], Tensor]
+Normalize = Callable[..., Tensor]
 # Takes the Pass, the arguments and the keywords, and may return NotImplemented.
 Handler = Callable[["Pass", Any, Any], Any]
 
@@ -37,7 +37,7 @@ _ITERATE = frozenset(kind.__iter__ for kind in CONTAINERS)
 _GET_ITEM = frozenset(kind.__getitem__ for kind in CONTAINERS)
 
 # By id, since a callee may have any hash. Each entry holds its key's object.
-_handlers: dict[int, tuple[Handler, Any]] = {}
+_handlers: dict[int, tuple[Handler, object]] = {}
 _rewritten: dict[int, tuple[CodeType | None, CodeType]] = {}
 
 
@@ -116,7 +116,7 @@ class Pass:
         norm.is_exposed = True
         return norm.y
 
-    def take_addition(self, left: Any, right: Any, works_in_place: bool) -> Any:
+    def take_addition(self, left: object, right: object, works_in_place: bool) -> Any:
         norm = self.pending
         if norm is None or norm.residual is not None or left is right:
             return NotImplemented
@@ -139,16 +139,16 @@ class Pass:
 
     # Values
 
-    def keep(self, value: Any) -> Any:
+    def keep(self, value: object) -> object:
         if type(value) is Deferred:
             value.references += 1
         return value
 
-    def drop(self, value: Any) -> None:
+    def drop(self, value: object) -> None:
         if type(value) is Deferred:
             value.references -= 1
 
-    def unwrap(self, value: Any) -> Any:
+    def unwrap(self, value: object) -> Any:
         if type(value) is not Deferred:
             return value
         if value is self.pending:
@@ -161,17 +161,17 @@ class Pass:
             return {name: self.unwrap(value) for name, value in values.items()}
         return tuple(map(self.unwrap, values))
 
-    def real(self, value: Any) -> Any:
+    def real(self, value: object) -> Any:
         """For an operation that might observe anything."""
         if self.pending is not None:
             self._run(self.pending, IDENTITY)
         return self.unwrap(value) if type(value) is Deferred else value
 
-    def plain(self, value: Any) -> Any:
+    def plain(self, value: object) -> Any:
         """The same, but an operation on scalars alone observes nothing."""
         return value if type(value) in SCALARS else self.real(value)
 
-    def truth(self, value: Any) -> Any:
+    def truth(self, value: object) -> object:
         kind = type(value)
         if kind in SCALARS or (
             issubclass(kind, Module)
@@ -183,18 +183,18 @@ class Pass:
 
     # Operations
 
-    def add(self, left: Any, right: Any) -> Any:
+    def add(self, left: object, right: object) -> Any:
         result = self.take_addition(left, right, works_in_place=False)
         return self.plain(left) + self.plain(right) if result is NotImplemented else result
 
-    def add_to(self, left: Any, right: Any) -> Any:
+    def add_to(self, left: object, right: object) -> Any:
         result = self.take_addition(left, right, works_in_place=True)
         if result is NotImplemented:
             result = self.plain(left)
             result += self.plain(right)
         return result
 
-    def look(self, owner: Any, name: str) -> Any:
+    def look(self, owner: object, name: str) -> Any:
         """A property could observe anything."""
         kind = type(owner)
         is_plain = (kind is ModuleType or issubclass(kind, Module)) and (
@@ -207,7 +207,7 @@ class Pass:
             return owner[key]
         return self.real(owner)[self.real(key)]
 
-    def method(self, owner: Any, name: str) -> Any:
+    def method(self, owner: object, name: str) -> Any:
         if type(owner) is Deferred or (type(owner) is Tensor and not owner.__dict__):
             return MethodType(getattr(Tensor, name), owner)
         return self.look(owner, name)
@@ -264,7 +264,7 @@ class Pass:
         return callee(*args, **self.unwrap_all(kwargs)) if kwargs else callee(*args)
 
 
-def _may_lead_to_a_norm(owner: Any) -> bool:
+def _may_lead_to_a_norm(owner: object) -> bool:
     return id(owner) in followed or type(owner) is Deferred or type(owner) is Tensor
 
 

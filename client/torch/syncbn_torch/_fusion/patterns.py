@@ -42,12 +42,12 @@ def _with_a_flag(activation: Activation) -> Callable[..., Reading]:
     return lambda inplace=False: (activation, inplace)
 
 
-def _hardtanh(min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Reading:
+def _hardtanh(min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Reading:
     are_numbers = type(min_val) in _NUMBERS and type(max_val) in _NUMBERS
     return (RELU6, inplace) if are_numbers and (min_val, max_val) == (0, 6) else None
 
 
-def _leaky_relu(negative_slope: Any = 0.01, inplace: bool = False) -> Reading:
+def _leaky_relu(negative_slope: float = 0.01, inplace: bool = False) -> Reading:
     fits = type(negative_slope) in _NUMBERS and 0 <= negative_slope < math.inf
     return (leaky_relu(negative_slope), inplace) if fits else None
 
@@ -56,13 +56,13 @@ def _gelu(*, approximate: str = "none") -> Reading:
     return (GELU, False) if approximate == "none" else None
 
 
-def _dropout(p: Any = 0.5, training: Any = True, inplace: bool = False) -> Reading:
+def _dropout(p: float = 0.5, training: object = True, inplace: bool = False) -> Reading:
     """One that drops nothing returns its very input."""
     is_off = type(p) in _NUMBERS and 0 <= p <= 1 and (p == 0 or training is False)
     return (IDENTITY, True) if is_off else None
 
 
-_READERS: list[tuple[Any, Any]] = [
+_READERS: list[tuple[object, Callable[..., Reading]]] = [
     (torch.relu, _always(RELU, works_in_place=False)),
     (Tensor.relu, _always(RELU, works_in_place=False)),
     (torch.relu_, _always(RELU, works_in_place=True)),
@@ -83,7 +83,7 @@ _READERS: list[tuple[Any, Any]] = [
 ]
 
 
-def _activate(read: Any, pass_: Pass, args: Any, kwargs: Any) -> Any:
+def _activate(read: Callable[..., Reading], pass_: Pass, args: Any, kwargs: Any) -> object:
     if pass_.pending is None or not args or args[0] is not pass_.pending:
         return NotImplemented
     try:
@@ -93,19 +93,19 @@ def _activate(read: Any, pass_: Pass, args: Any, kwargs: Any) -> Any:
     return pass_.activate(*reading) if reading and type(reading[1]) is bool else NotImplemented
 
 
-def _add(works_in_place: bool, pass_: Pass, args: Any, kwargs: Any) -> Any:
+def _add(works_in_place: bool, pass_: Pass, args: Any, kwargs: Any) -> object:
     if kwargs or len(args) != 2:
         return NotImplemented
     return pass_.take_addition(args[0], args[1], works_in_place)
 
 
-def _inquire(function: Any, is_harmless: Any, pass_: Pass, args: Any, kwargs: Any) -> Any:
+def _inquire(function: Any, is_harmless: Any, pass_: Pass, args: Any, kwargs: Any) -> object:
     if args and not kwargs and is_harmless(type(args[0]), *args[1:2]):
         return function(*pass_.unwrap_all(args))
     return NotImplemented
 
 
-def _has_plain(kind: type, name: Any = None) -> bool:
+def _has_plain(kind: type, name: object = None) -> bool:
     return type(name) is str and has_plain_attribute(kind, name)
 
 

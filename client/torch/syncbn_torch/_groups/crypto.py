@@ -17,7 +17,7 @@ _sodium = ctypes.CDLL(str(next((NATIVE / "lib").glob("libsodium*"))))
 _sodium.sodium_init()
 
 
-def seal(value: Any, public_key: bytes) -> bytes:
+def seal(value: object, public_key: bytes) -> bytes:
     """Only the holder of the secret key can open it."""
     text = json.dumps(value).encode()
     box = ctypes.create_string_buffer(len(text) + _SEAL_OVERHEAD)

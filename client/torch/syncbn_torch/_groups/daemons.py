@@ -10,10 +10,12 @@ import socket
 import subprocess
 import threading
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Iterator
 
 from syncbn_torch._errors import SyncBNError
 from syncbn_torch._native.library import ID_SIZE, NATIVE, Options, check, library
+
+from .placement import Daemon
 
 CONTROL = str(NATIVE / "bin" / "syncbnctl")
 SERVICE_SOCKET = "/run/syncbn/syncbnd.sock"
@@ -41,7 +43,7 @@ def service_socket() -> str:
     return os.environ.get("SYNCBN_SOCKET") or SERVICE_SOCKET
 
 
-def probe_service(path: str, timeout: float) -> dict[str, Any]:
+def probe_service(path: str, timeout: float) -> Daemon:
     coordinator = ctypes.create_string_buffer(ID_SIZE)
     options = Options(os.fsencode(path), min(timeout, _PROBE_TIMEOUT))
     check(library.syncbn_probe(ctypes.byref(options), coordinator))
@@ -81,7 +83,7 @@ def _configure(files: contextlib.ExitStack, address: str, key: str) -> tuple[str
 
 
 @contextlib.contextmanager
-def private_daemon(address: str | None, key: str) -> Iterator[dict[str, Any]]:
+def private_daemon(address: str | None, key: str) -> Iterator[Daemon]:
     """Starts a daemon, with a port on `address` if there is one. It has no files. After the block
     it lasts as long as it has ranks, and is started again if it is killed."""
     command = [CONTROL, "keep"]

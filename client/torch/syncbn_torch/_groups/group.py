@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import os
 import threading
-from typing import Any, Callable, Generator
+from typing import Callable, Generator
 
 from syncbn_torch._errors import SyncBNError
 from syncbn_torch._native.library import Interrupted, Locator, Options, last_error, library
@@ -68,7 +68,7 @@ class Group:
         self.failure_was_raised = self.peek() is not None
         return failure
 
-    def call(self, function: Any, *arguments: Any) -> None:
+    def call(self, function: Callable[..., int], *arguments: object) -> None:
         with self.lock:
             status = function(self.handle, *arguments)
             if status:

@@ -9,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 from syncbn_torch._errors import SyncBNError, logger
 
 from . import addresses, daemons
 from .group import Group
-from .placement import make_plans
+from .placement import Daemon, Kind, Offer, Plan, make_plans
 from .store import StoreGroup, innermost
 from .timeout import Stopwatch
 
@@ -23,33 +23,32 @@ from .timeout import Stopwatch
 # time to start.
 JOIN_TIMEOUT = 150.0
 
+T = TypeVar("T")
 _warned_of_fallback: list[str] = []
 
 
-def make_offer(store: Any, timeout: float) -> dict[str, Any]:
-    path = daemons.service_socket()
-    offer: dict[str, Any] = {
-        "host": socket.gethostname(),
-        "boot_id": daemons.boot_id(),
-        "needs_service": bool(os.environ.get("SYNCBN_SOCKET")),
-        "has_service": os.path.lexists(path),
-        "private": {
-            "daemon": daemons.identify_private_daemon(),
-            "address": addresses.own_address(innermost(store)),
-        },
-    }
+def make_offer(store: Any, timeout: float) -> Offer:
+    path, address = daemons.service_socket(), addresses.own_address(innermost(store))
     try:
-        offer["service"] = daemons.probe_service(path, timeout)
+        service = daemons.probe_service(path, timeout)
     except SyncBNError as error:
-        offer["error"] = [str(error), error.code]
-    return offer
+        service = Daemon(error=[str(error), error.code])
+    return Offer(
+        host=socket.gethostname(),
+        boot_id=daemons.boot_id(),
+        needs_service=bool(os.environ.get("SYNCBN_SOCKET")),
+        has_service=os.path.lexists(path),
+        service=service,
+        private=Daemon(daemon=daemons.identify_private_daemon(), address=address),
+    )
 
 
 class Attempt:
     """To join through one kind of daemon."""
 
-    def __init__(self, ranks: StoreGroup, kind: str, plan: dict[str, Any]) -> None:
-        self._ranks, self._kind, self._plan, self._place = ranks, kind, plan, plan[kind]
+    def __init__(self, ranks: StoreGroup, kind: Kind, plan: Plan) -> None:
+        self._ranks, self._plan, self._place = ranks, plan, plan[kind]
+        self._kind: Kind = kind
         self._stopwatch, self._next_check = Stopwatch(), Stopwatch.STEP
 
     def _raise_others_error(self) -> None:
@@ -73,7 +72,7 @@ class Attempt:
             raise SyncBNError(message, "NETWORK")
         return waited
 
-    def share(self, name: str, maker: int, make: Callable[[], Any]) -> Any:
+    def share(self, name: str, maker: int, make: Callable[[], T]) -> T:
         """Returns what the rank `maker` makes."""
         key = f"{self._kind}/{name}/{maker}"
         if maker == self._ranks.rank:
@@ -83,13 +82,13 @@ class Attempt:
             self._stopwatch.sleep(self._ranks.pause(self._check()))
         return made
 
-    def _start_daemon(self, held: contextlib.ExitStack, own_address: str | None) -> Any:
+    def _start_daemon(self, held: contextlib.ExitStack, own_address: str | None) -> Daemon:
         address = None
         if self._place["spans_daemons"]:
             address = addresses.choose(own_address, self._plan["reachable"])
         return held.enter_context(daemons.private_daemon(address, self._plan["key"]))
 
-    def _join(self, offer: dict[str, Any]) -> Group:
+    def _join(self, offer: Offer) -> Group:
         place, daemon = self._place, offer[self._kind]
         with contextlib.ExitStack() as held:
             if self._kind == "private":
@@ -107,7 +106,7 @@ class Attempt:
                 while_joining=self._check,
             )
 
-    def run(self, offer: dict[str, Any]) -> Group:
+    def run(self, offer: Offer) -> Group:
         if "error" in self._place:
             raise SyncBNError(*self._place["error"])
         try:

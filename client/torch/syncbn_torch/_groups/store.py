@@ -90,7 +90,7 @@ class StoreGroup:
         """In the innermost store, since a new connection knows no prefix."""
         return f"{self._round}/inbox/{rank}/{nonce}"
 
-    def _deliver(self, messages: dict[str, Any]) -> None:
+    def _deliver(self, messages: dict[str, str | bytes]) -> None:
         keys, values = list(messages), list(messages.values())
         for at in range(0, len(keys), _BATCH):
             innermost(self.store).multi_set(keys[at : at + _BATCH], values[at : at + _BATCH])
@@ -122,7 +122,7 @@ class StoreGroup:
         self.store.set(self._name, self._nonce)
         self._deliver({self._inbox(*rank): _NOTHING for rank in self._arrivals().items()})
 
-    def send_offer(self, offer: Any) -> None:
+    def send_offer(self, offer: object) -> None:
         entry = json.dumps({"nonce": self._nonce, "key": self._keys.public.hex(), "offer": offer})
         # Rank 0 may have opened a round just before this offer was listed.
         while (latest := self._latest_round()) != self._round:
@@ -168,7 +168,9 @@ class StoreGroup:
         self._keys = KeyPair(bytes.fromhex(seed))
         return plan
 
-    def agree(self, offer: Any, make_plans: Callable[[list[Any]], list[Any]], purpose: str) -> Any:
+    def agree(
+        self, offer: object, make_plans: Callable[[list[Any]], list[Any]], purpose: str
+    ) -> Any:
         """Rank 0 turns all ranks' offers into a plan for each. Returns this rank's."""
         stopwatch, plan = Stopwatch(), None
         if self.rank == 0:
@@ -180,7 +182,7 @@ class StoreGroup:
             plan = self.receive_plan(stopwatch, purpose)
         return plan
 
-    def set(self, key: str, value: Any) -> None:
+    def set(self, key: str, value: object) -> None:
         """This and `get` are for after `agree`."""
         self.store.set(f"{self._round}/{key}", seal(value, self._keys.public))
 

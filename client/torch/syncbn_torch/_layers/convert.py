@@ -14,7 +14,7 @@ from syncbn_torch._compat.modules import BatchNormBase
 from syncbn_torch._errors import SyncBNError
 from syncbn_torch._groups.scope import ALONE, Scope
 from syncbn_torch._links import models
-from syncbn_torch._links.link import Link, give_paths, layers_in, link_of
+from syncbn_torch._links.link import Layer, Link, give_paths, layers_in, link_of
 from syncbn_torch._uneven import skips
 
 from . import fusing, linking
@@ -70,7 +70,7 @@ def convert_layer(layer: nn.Module, scope: Scope | None) -> Link:
     return linking.attach(layer, scope, is_converted=True)
 
 
-def revert_layer(layer: Any) -> None:
+def revert_layer(layer: Layer) -> None:
     kind = parametrize.type_before_parametrizations(layer)
     has_options = layer._syncbn_channel_last or layer._syncbn_relu
     plain = PLAIN_CLASSES.get(kind, kind)

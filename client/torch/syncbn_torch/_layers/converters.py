@@ -3,13 +3,15 @@ its place if another converter runs after ours."""
 
 from __future__ import annotations
 
+from typing import cast
+
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from syncbn_torch._compat.modules import BatchNormBase, child_of
 from syncbn_torch._groups.scope import Scope
 from syncbn_torch._links import models
-from syncbn_torch._links.link import link_of
+from syncbn_torch._links.link import Layer, link_of
 
 from . import linking
 from .convert import convert_layer, revert_layer
@@ -53,5 +55,5 @@ def on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> nn.M
     if synchronizes:
         convert_layer(old, None if new.process_group is None else Scope.of(new.process_group))
     else:
-        revert_layer(old)
+        revert_layer(cast(Layer, old))
     return old

@@ -1,15 +1,17 @@
 """The methods that PyTorch's classes get. TorchScript compiles them, also for unlinked layers."""
 
-# mypy: disable-error-code="attr-defined,no-any-return"
-from typing import Any, Optional
+# mypy: disable-error-code="attr-defined,arg-type,no-any-return"
+from typing import Optional
 
 import torch
 from torch import Tensor
 
+from syncbn_torch._links.link import Layer
+
 from . import route, subclasses
 
 
-def _run(layer: Any, x: Tensor, z: Optional[Tensor], mask: Optional[Tensor]) -> Tensor:
+def _run(layer: Layer, x: Tensor, z: Optional[Tensor], mask: Optional[Tensor]) -> Tensor:
     if type(x) is not Tensor and isinstance(x, torch.fx.Proxy):
         return subclasses.trace(layer, (x, z, mask), {})
     if layer._syncbn.has_own_forward:

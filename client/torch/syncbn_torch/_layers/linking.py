@@ -41,8 +41,9 @@ installation = {"links": False, "fuses": False}
 
 
 def has_own_forward(kind: type[nn.Module]) -> bool:
-    ours = OfBatchNorm.forward, OfSyncBatchNorm.forward
-    return kind.forward not in (*ours, BatchNormBase.forward, nn.SyncBatchNorm.forward)
+    """So has a class whose patched forward somebody has replaced again."""
+    unpatched = (base.forward for base in (BatchNormBase, nn.SyncBatchNorm) if base not in _patched)
+    return kind.forward not in (OfBatchNorm.forward, OfSyncBatchNorm.forward, *unpatched)
 
 
 def attach(layer: Any, scope: Scope, *, is_converted: bool) -> Link:

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from syncbn_torch._compat import compiler, dispatcher
 from syncbn_torch._compat.modules import BatchNormBase
 from syncbn_torch._errors import SyncBNError
-from syncbn_torch._links.link import Layer
+from syncbn_torch._links.link import LINK, Layer
 from syncbn_torch._ops import checkpoint
 from syncbn_torch._ops.call import Call, Running
 
@@ -230,4 +230,6 @@ def wrap_forward(kind: type[nn.Module]) -> None:
         FunctionType(forward.__code__, names, closure=forward.__closure__)
     )
     wrappers.add(wrapper)
+    # The wrapper may outlast the patches of the base class.
+    setattr(kind, LINK, None)
     kind.forward, kind.__prepare_scriptable__ = wrapper, prepare_scriptable  # type: ignore[method-assign,attr-defined]

@@ -120,7 +120,7 @@ def ask_once(wants_backward: Callable[[], bool]) -> bool:
 
 def undo_second_update(layer: nn.Module) -> None:
     """Call it before anything but the library may update the layer's buffers."""
-    second = not is_dynamo_compiling() and _current() and layer.training and _second_pass()
+    second = _second_pass() if not is_dynamo_compiling() and _current() and layer.training else None
     if second and layer not in second.buffers:
         second.buffers[layer] = [(each, each.clone()) for each in layer.buffers(recurse=False)]
 

@@ -3,7 +3,7 @@ and among the replicas of one process."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -47,12 +47,11 @@ def measure(x: Tensor, mask: Tensor | None) -> Moments:
 
 
 def merge(parts: Sequence[Moments]) -> Moments:
-    count: Any = sum(part.values for part in parts)
-    shares = [part.values / count.clamp(min=1) for part in parts]
-    mean: Any = sum(share * part.mean for share, part in zip(shares, parts))
-    variance: Any = sum(
-        share * (part.variance + (part.mean - mean).square()) for share, part in zip(shares, parts)
-    )
+    counts, means, variances = (torch.stack(each) for each in zip(*parts))
+    count = counts.sum()
+    shares = (counts / count.clamp(min=1)).unsqueeze(1)
+    mean = (shares * means).sum(0)
+    variance = (shares * (variances + (means - mean).square())).sum(0)
     return Moments(count, mean, variance)
 
 
