@@ -35,7 +35,7 @@ SIM_PARTS := streams memory health alone sit-out
 MODEL_REGRESSION := '$(BUILD)/tests/model-groups 1 46328'
 
 # Each suite runs in $(BUILD)/cpu, as the target of its name with "run-" in place of "test-".
-.PHONY: test test-broad test-torch test-long test-rest test-service test-wheel fuzz bench \
+.PHONY: test test-broad test-torch test-long test-rest test-service test-wheel fuzz bench chart \
         run-quick run-area run-broad run-cuda run-torch run-long run-fuzz \
         cmocka-programs test-programs sanitized-programs fuzz-programs fuzzers
 
@@ -130,6 +130,9 @@ test-wheel: ## As root: check the wheel, and train with it on the oldest and the
 test-rest: ## As root: run every suite that CI leaves out, but the GPU check
 	@failed=; for suite in long aarch64 wheel service packages; do $(MAKE) test-$$suite || failed="$$failed test-$$suite"; done; \
 	    test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
+
+chart: $(VENV)/filled ## Draw the README's chart from build/bench.json
+	$(VENV)/bin/python tests/bench/chart.py $(BUILD)/bench.json docs/steps.svg
 
 bench: ## Measure syncbn beside its peers and the hardware, as a table and as build/bench.json
 	@packaging/packages.sh install build test bench

@@ -106,10 +106,9 @@ def as_tensor(saved: UntypedStorage) -> Tensor:
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     given = Forward(*arguments)
     x, link = given.x, find_link(given.key, given.token)
-    weight, bias = _each(Tensor.contiguous, (given.weight, given.bias))
-    earlier = Running(
-        *_each(Tensor.contiguous, (given.running_mean, given.running_var, given.batches))
-    )
+    vectors = given.weight, given.bias, given.running_mean, given.running_var
+    weight, bias, mean, variance = _each(Tensor.contiguous, vectors)
+    earlier = mean, variance, given.batches
     updated = Running(*_each(torch.empty_like, earlier))
     call = Call(link, x, weight, bias, updated, given.eps, given.momentum)
     call.residual, call.activation, call.mask = given.residual, _activation_of(given), given.mask
@@ -146,7 +145,13 @@ def _restore(given: Backward) -> Kept:
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     given = Backward(*arguments)
     grad_y, link = given.grad_y, find_link(given.key, given.token)
-    saved = given.saved.to(grad_y.device, torch.float64).contiguous()
+    saved = given.saved
+    if (
+        saved.dtype is not torch.float64
+        or saved.device != grad_y.device
+        or not saved.is_contiguous()
+    ):
+        saved = saved.to(grad_y.device, torch.float64).contiguous()
     if saved.numel() != 2 * grad_y.size(1) + (given.mask is not None):
         raise link.refusal(ValueError("its statistics have come back with another size"))
     storage = (saved.clone() if saved.storage_offset() else saved).untyped_storage()
@@ -155,10 +160,19 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     activation, dtype = _activation_of(given), given.parameter_dtype
     wanted = [wants_x and given.transforms, *wants_others]
     link.connect()
-    try:
-        grad_x, *others, _ = extension.backward(
-            link, grad_y, _restore(given), storage, activation, dtype, wanted, coefficients
+
+    def run(kept: Kept) -> tuple[Tensor | None, ...]:
+        return extension.backward(
+            link, grad_y, kept, storage, activation, dtype, wanted, coefficients
         )
+
+    try:
+        try:
+            grad_x, *others, _ = run(
+                Kept(given.x, given.gate, given.weight, given.bias, given.mask)
+            )
+        except Unfit:
+            grad_x, *others, _ = run(_restore(given))
     except Unfit as error:
         raise link.refusal(error) from None
     return _or_empty(grad_y, (grad_x if given.transforms else coefficients, *others))
