@@ -30,7 +30,7 @@ static void run_scenario(void **state)
 /* The quick tier runs each scenario with one placement, and the broad tier with the others. */
 static bool is_in_this_tier(int scenario, int index)
 {
-    int placements = 0;
+    int placements = 1;
     while (placement_at(placements))
         placements++;
     const char *tier = getenv("TEST_TIER");
@@ -41,13 +41,13 @@ enum { MOST_SCENARIOS = 64 };
 
 static int run_placement(int index)
 {
-    static const struct scenario *const lists[] = {scenarios_of_statistics, scenarios_of_precision,
-                                                   scenarios_of_layouts, scenarios_of_fusion,
-                                                   scenarios_of_whole_layers};
+    static const struct scenario *const lists[] = {
+        scenarios_of_statistics, scenarios_of_precision,    scenarios_of_layouts,
+        scenarios_of_fusion,     scenarios_of_whole_layers, NULL};
     char names[MOST_SCENARIOS][128];
     struct CMUnitTest tests[MOST_SCENARIOS];
     size_t count = 0;
-    for (int list = 0, number = 0; list < COUNT_OF(lists); list++) {
+    for (int list = 0, number = 0; lists[list]; list++) {
         for (const struct scenario *each = lists[list]; each->name; each++, number++) {
             EXPECT(number < MOST_SCENARIOS);
             bool is_chosen = is_in_this_tier(number, index);
