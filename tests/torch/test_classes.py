@@ -194,6 +194,10 @@ def test_an_assignment_takes_effect_unless_it_is_an_exact_copy():
             setattr(new, name, getattr(old, name))
         return new
 
+    def hooked(layer):
+        layer.register_forward_hook(lambda *_: None)
+        return layer
+
     class WithActivation(nn.SyncBatchNorm):
         def forward(self, x):
             return super().forward(x).relu()
@@ -206,10 +210,13 @@ def test_an_assignment_takes_effect_unless_it_is_an_exact_copy():
         lambda old: sharing(old, WithActivation),
         lambda old: sharing(old, nn.BatchNorm2d),
         lambda old: sharing(old, SyncBatchNorm),
+        lambda old: sharing(old).eval(),
+        lambda old: hooked(sharing(old)),
     ):
         model = convert_sync_batchnorm(nn.Sequential(nn.BatchNorm2d(3)))
         model[0] = new = make(model[0])
         assert model[0] is new
+    model = convert_sync_batchnorm(nn.Sequential(nn.BatchNorm2d(3)))
     old = model[0]
     model[0] = sharing(old)
     assert model[0] is old

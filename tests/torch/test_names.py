@@ -105,7 +105,7 @@ class Branches(nn.Module):
 @pytest.mark.parametrize("origin", ["made", "made earlier", "copied", "loaded"])
 @on_ranks(2)
 def test_an_installed_layer_is_named_by_its_path_however_its_model_came_about(rank, origin):
-    model = Branches()
+    model, _half_built = Branches(), nn.Module.__new__(nn.Module)
     syncbn_torch.install()
     if origin != "made earlier":
         copiers = {"copied": copy.deepcopy, "loaded": lambda m: pickle.loads(pickle.dumps(m))}

@@ -297,3 +297,14 @@ def test_a_destroyed_groups_daemon_ends(rank):
     destroy_process_group()
     if DEVICE == "cpu":
         until(lambda: has_ended(socket))
+
+
+@on_ranks(2, distributed=False)
+def test_a_layer_does_not_keep_a_destroyed_groups_store_alive(rank, tmp_path):
+    init(rank, 2, f"file://{tmp_path}/store")
+    layer = SyncBatchNorm(1)
+    layer(torch.ones(2, 1))
+    barrier()
+    destroy_process_group()
+    # The last rank to let go of it removes it.
+    until(lambda: not (tmp_path / "store").exists())

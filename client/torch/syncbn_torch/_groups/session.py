@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import threading
 import weakref
@@ -25,13 +27,27 @@ class Session:
     """A stretch of a group's life in which every rank has seen all of its calls. What the ranks
     learn from those calls, such as the layers' names, holds only for their session."""
 
-    def __init__(self, scope: Scope, group: Group, members: StoreGroup, number: int = 0) -> None:
-        self.scope, self.group, self.members, self.number = scope, group, members, number
+    def __init__(self, scope: Scope, group: Group, round_: str, number: int = 0) -> None:
+        # It holds no store, whose server would then outlast the process group.
+        self.scope, self.group, self._round, self._number = scope, group, round_, number
         self.formed_in: Callable[[], object] = weakref.ref(dist.group.WORLD)
         self.has_expired = self.is_destroyed = False
 
     def is_current(self) -> bool:
         return not self.has_expired and self.formed_in() is (dist.group.WORLD or False)
+
+    def first_proposal(self, key: str, own: list[str]) -> list[str]:
+        """That of the first rank to come. It is not encrypted, and waits for no rank."""
+        # The store's process may have ended already.
+        with contextlib.suppress(RuntimeError):
+            store, key = distributed.default_store(), f"{self._round}/{self._number}/{key}"
+            return list(json.loads(store.compare_set(key, "", json.dumps(own))))
+        return own
+
+    def begin_next(self) -> None:
+        """For all ranks, when some of them may have missed calls."""
+        self.has_expired = True
+        _sessions[self.scope.name] = Session(self.scope, self.group, self._round, self._number + 1)
 
 
 _sessions: dict[str, Session] = {}
@@ -55,7 +71,7 @@ def _open(scope: Scope, purpose: str) -> Session:
     members = StoreGroup(store, f"syncbn/{scope.name}", ranks.index(rank), len(ranks), timeout)
     group = meet(members, by_host=scope.by_node, purpose=purpose)
     leaving.run_at_exit(_leave_all, os.getpid())
-    return Session(scope, group, members)
+    return Session(scope, group, members.round)
 
 
 def current_group(scope: Scope) -> Group | None:
@@ -77,13 +93,6 @@ def session_for(scope: Scope, purpose: str) -> Session:
                     _close(session)
             _sessions[scope.name] = _open(scope, purpose)
         return _sessions[scope.name]
-
-
-def begin_next(session: Session) -> None:
-    """For all ranks, when some of them may have missed calls."""
-    session.has_expired = True
-    successor = Session(session.scope, session.group, session.members, session.number + 1)
-    _sessions[session.scope.name] = successor
 
 
 def reset() -> bool:

@@ -67,7 +67,7 @@ class StoreGroup:
     def __init__(self, store: Any, name: str, rank: int, size: int, timeout: float) -> None:
         self.store, self.rank, self.size, self.timeout = store, rank, size, timeout
         self._name, self._nonce = name, secrets.token_hex(6)
-        self._round = ""
+        self.round = ""  # the start of its keys
         self._keys = KeyPair()  # this rank's, and the group's once the plan has come
         self._has_warned = False
 
@@ -83,12 +83,12 @@ class StoreGroup:
 
     def _arrivals(self) -> dict[int, str]:
         """The nonce of each rank that has made an offer in this round."""
-        entries = (entry.split(":") for entry in self._read(f"{self._round}/ranks").split(",")[1:])
+        entries = (entry.split(":") for entry in self._read(f"{self.round}/ranks").split(",")[1:])
         return {int(rank): nonce for rank, nonce in entries}
 
     def _inbox(self, rank: int, nonce: str) -> str:
         """In the innermost store, since a new connection knows no prefix."""
-        return f"{self._round}/inbox/{rank}/{nonce}"
+        return f"{self.round}/inbox/{rank}/{nonce}"
 
     def _deliver(self, messages: dict[str, str | bytes]) -> None:
         keys, values = list(messages), list(messages.values())
@@ -109,7 +109,7 @@ class StoreGroup:
             raise timed_out(who, self.timeout, f"for {absent}")
         if waited > _WARN_AFTER and not self._has_warned:
             self._has_warned = True
-            if self.store.add(f"{self._round}/warned", 1) == 1:
+            if self.store.add(f"{self.round}/warned", 1) == 1:
                 logger.warning(
                     "syncbn: rank %d has waited %g s for %s",
                     *(self.rank, _WARN_AFTER, self._describe_absent(purpose)),
@@ -118,15 +118,15 @@ class StoreGroup:
 
     def open_round(self) -> None:
         """Only on rank 0."""
-        self._round = self._latest_round()
+        self.round = self._latest_round()
         self.store.set(self._name, self._nonce)
         self._deliver({self._inbox(*rank): _NOTHING for rank in self._arrivals().items()})
 
     def send_offer(self, offer: object) -> None:
         entry = json.dumps({"nonce": self._nonce, "key": self._keys.public.hex(), "offer": offer})
         # Rank 0 may have opened a round just before this offer was listed.
-        while (latest := self._latest_round()) != self._round:
-            self._round = latest
+        while (latest := self._latest_round()) != self.round:
+            self.round = latest
             self.store.set(f"{latest}/offer/{self.rank}", entry)
             self.store.append(f"{latest}/ranks", f",{self.rank}:{self._nonce}")
 
@@ -134,7 +134,7 @@ class StoreGroup:
         """Only on rank 0. Returns False while an offer is missing."""
         if len(self._arrivals()) < self.size:
             return False
-        keys = [f"{self._round}/offer/{rank}" for rank in range(self.size)]
+        keys = [f"{self.round}/offer/{rank}" for rank in range(self.size)]
         batches = (
             self.store.multi_get(keys[at : at + _BATCH]) for at in range(0, self.size, _BATCH)
         )
@@ -184,16 +184,8 @@ class StoreGroup:
 
     def set(self, key: str, value: object) -> None:
         """This and `get` are for after `agree`."""
-        self.store.set(f"{self._round}/{key}", seal(value, self._keys.public))
+        self.store.set(f"{self.round}/{key}", seal(value, self._keys.public))
 
     def get(self, key: str) -> Any:
-        key = f"{self._round}/{key}"
+        key = f"{self.round}/{key}"
         return self._keys.open(self.store.get(key)) if self.store.check([key]) else None
-
-    def first(self, key: str, proposal: list[str]) -> list[str]:
-        """What the first rank to come has proposed. It is not encrypted, and waits for no rank."""
-        # The store's process may have ended already.
-        with contextlib.suppress(RuntimeError):
-            text = self.store.compare_set(f"{self._round}/{key}", "", json.dumps(proposal))
-            return list(json.loads(text))
-        return proposal

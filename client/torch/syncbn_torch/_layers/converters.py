@@ -8,7 +8,7 @@ from typing import cast
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from syncbn_torch._compat.modules import BatchNormBase, child_of
+from syncbn_torch._compat.modules import BatchNormBase, child_of, find_hooks
 from syncbn_torch._groups.scope import Scope
 from syncbn_torch._links import models
 from syncbn_torch._links.link import Layer, link_of
@@ -24,11 +24,19 @@ _TENSORS = "weight", "bias", "running_mean", "running_var", "num_batches_tracked
 def _is_an_exact_copy(new: nn.Module, old: nn.Module) -> bool:
     """It has the very tensors and the settings of the old layer, and adds no behaviour."""
     kind = type(new)
+    parts = (
+        *new.named_children(),
+        *new.named_parameters(recurse=False),
+        *new.named_buffers(recurse=False),
+    )
     return (
         (not linking.has_own_forward(kind) or (kind.__module__, kind.__name__) == _TIMMS)
         and all(getattr(new, name, None) is getattr(old, name, None) for name in _TENSORS)
         and all(getattr(new, name, None) == getattr(old, name, None) for name in _SETTINGS)
-        and all(child is getattr(old, name, None) for name, child in new.named_children())
+        and all(part is getattr(old, name, None) for name, part in parts)
+        # timm's converter leaves each copy in training mode.
+        and (new.training or not old.training)
+        and not find_hooks(new, object)
     )
 
 
@@ -48,9 +56,8 @@ def on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> nn.M
         return None
     has_options = old._syncbn_relu or old._syncbn_channel_last
     synchronizes = isinstance(new, nn.SyncBatchNorm)
-    if not (has_options or (synchronizes and not had.scope.is_alone)) or not _is_an_exact_copy(
-        new, old
-    ):
+    would_lose = has_options or (synchronizes and not had.scope.is_alone)
+    if not (would_lose and _is_an_exact_copy(new, old)):
         return None
     if synchronizes:
         convert_layer(old, None if new.process_group is None else Scope.of(new.process_group))

@@ -3,6 +3,7 @@ are recorded here, weakly."""
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import defaultdict
 from typing import Iterator
@@ -36,8 +37,10 @@ def find_models(layer: nn.Module) -> list[nn.Module]:
     """The outermost modules that hold it, or else the layer itself."""
     parents: dict[int, list[nn.Module]] = defaultdict(list)
     for parent in list(_parents.values()):
-        for child in parent.children():
-            parents[id(child)].append(parent)
+        # It may be half built.
+        with contextlib.suppress(AttributeError):
+            for child in nn.Module.children(parent):
+                parents[id(child)].append(parent)
     holders, unvisited = {id(layer): layer}, [layer]
     while unvisited:
         found = {id(each): each for each in parents[id(unvisited.pop())] if id(each) not in holders}

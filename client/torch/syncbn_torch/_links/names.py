@@ -48,7 +48,7 @@ def _ends_with(path: str, end: str) -> bool:
 def _agree_on_path(session: Session, number: int, own: list[str]) -> str:
     """One rank may hold a model inside a further module, which adds to the front of its paths. So
     a rank takes the first rank's path, if that differs from one of its own only in this way."""
-    first = session.members.first(f"path/{session.number}/{number}", own)
+    first = session.first_proposal(f"path/{number}", own)
     pairs = itertools.product(own, first)
     return first[0] if any(_ends_with(a, b) or _ends_with(b, a) for a, b in pairs) else own[0]
 

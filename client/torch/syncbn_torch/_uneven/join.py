@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
-from syncbn_torch._groups.session import begin_next, session_for
+from syncbn_torch._groups.session import session_for
 from syncbn_torch._links.link import Layer, layers_in
 from syncbn_torch._links.names import Name
 from syncbn_torch._native import extension
@@ -48,7 +48,7 @@ class _Sitter(threading.Thread):
         try:
             session = session_for(self.scope, "its first layer, or the end of Join")
             extension.sit_out(session.group, tuple(self.copies.items()))
-            begin_next(session)
+            session.begin_next()
         except Exception as failure:  # noqa: BLE001
             self.failure = failure
 
