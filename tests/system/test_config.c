@@ -85,8 +85,8 @@ static void a_mistake_is_named_with_its_line_and_what_is_allowed(void **state)
     expect_refusal("[limits] groups_per_user = 1\n", 1, "\"[section]\"");
     expect_refusal("\n[cluster]\n", 2, "needs listen");
     expect_refusal("[cluster]\nlisten = 127.0.0.1:7461\n", 1, "needs key_file");
-    expect_refusal(TEXT("[cluster]\nadvertise = %0600d:1\n", 0), 2, "...\"; it must be");
-    expect_refusal(TEXT("[limits]\ngroups_per_user = %0600d\nmemory_per_user = 1\n", 7), 3,
+    expect_refusal(TEXT("[cluster]\nadvertise = %0400d:1\n", 0), 2, "...\"; it must be");
+    expect_refusal(TEXT("[limits]\ngroups_per_user = %0400d\nmemory_per_user = 1\n", 7), 3,
                    "with its unit");
     static const char *const addresses[] = {"7461",   "a",       "a:0",   "a:65536", "a:+1",
                                             "::1:80", "[x]:100", ":7461", "a b:1",   "a:1x"};
