@@ -15,12 +15,16 @@ FUZZ_SECONDS ?= 600
 # Older releases of these two sanitizers' runtimes cannot cope with the random addresses of newer kernels.
 FIXED_LAYOUT := setarch --addr-no-randomize
 
-RUN := TEST_JOBS=$${TEST_JOBS:-$$(nproc)} tests/run.sh
+RUN := TEST_JOBS=$${TEST_JOBS:-$$(($$(nproc) + 1))} tests/run.sh
 QUICK := TEST_TIER=quick
 BROAD := TEST_TIER=broad
 # Each rank would otherwise compile PyTorch's modules anew.
 PYTHON_SETTINGS := -u PYTHONDONTWRITEBYTECODE BUILD=$(BUILD) PYTHONPYCACHEPREFIX=$(abspath $(BUILD))/pycache
 
+# These are slow, and hardly depend on PyTorch's release. The older ones run them in the long suite.
+SLOW_AND_GENERAL := $(patsubst %,tests/torch/test_%.py,recipes resnet set_up store wheel) \
+    tests/torch/test_private_parts.py::test_without_any_one_part_each_feature_is_right_or_off_or_refused
+OLDER_VENVS := $(foreach release,$(OLDER_TORCHES),$(call venv_of,$(release))/installed)
 SIM_VENV := $(call venv_of,$(SIMULATED_TORCH))
 
 # Commands for tests/run.sh.
@@ -37,7 +41,7 @@ MODEL_REGRESSION := '$(BUILD)/tests/model-groups 1 46328'
 # Each suite runs in $(BUILD)/cpu, as the target of its name with "run-" in place of "test-".
 .PHONY: test test-broad test-torch test-long test-rest test-service test-wheel fuzz bench chart \
         run-quick run-area run-broad run-cuda run-torch run-long run-fuzz \
-        cmocka-programs test-programs sanitized-programs fuzz-programs fuzzers
+        cmocka-programs cuda-programs test-programs sanitized-programs fuzz-programs fuzzers
 
 cmocka-programs: $(PROGRAMS) $(CMOCKA_TESTS) $(SIM_LIBRARIES)
 	@:
@@ -65,18 +69,18 @@ AREA_PROGRAMS = $(filter %-$(AREA) %/$(AREA),$(CMOCKA_TESTS))
 AREA_FILE = $(wildcard tests/torch/test_$(AREA:torch-%=%).py)
 run-area:
 	@test -n '$(AREA_PROGRAMS)$(AREA_FILE)' || { echo 'No folder of tests has a file test_$(AREA).c or test_$(AREA).py.' >&2; exit 1; }
-	@$(MAKE) $(PARALLEL) $(PROGRAMS) $(SIM_LIBRARIES) $(AREA_PROGRAMS) $(if $(AREA_FILE),$(VENV)/installed)
+	@$(MAKE) --silent $(PARALLEL) $(PROGRAMS) $(SIM_LIBRARIES) $(AREA_PROGRAMS) $(if $(AREA_FILE),$(VENV)/installed)
 	@tests/run.sh $(AREA_PROGRAMS) $(if $(AREA_FILE),$(call pytest,$(TORCH),,$(AREA_FILE)))
 
+# nvcc takes the time that the tests leave idle.
 test-broad: ## What CI adds to `make test`: sanitizers, fuzzers, nvcc, older releases of PyTorch and more cases
 	@packaging/packages.sh install build demo test
-	@$(MAKE) run-broad $(WITHOUT_CUDA)
+	@$(if $(NVCC),nice $(MAKE) $(PARALLEL) cuda-programs &) $(MAKE) run-broad $(WITHOUT_CUDA); status=$$?; wait; exit $$status
 	@$(MAKE) run-cuda
 run-broad:
-	@$(MAKE) $(PARALLEL) $(foreach release,$(OLDER_TORCHES),$(call venv_of,$(release))/installed) \
-	    test-programs $(NEWEST_UCX_DAEMON) sanitized-programs fuzzers
+	@$(MAKE) $(PARALLEL) $(OLDER_VENVS) test-programs $(NEWEST_UCX_DAEMON) sanitized-programs fuzzers
 	@$(MAKE) $(PARALLEL) $(THREAD_TEST) BUILD=$(BUILD)/threads SANITIZE=thread $(INSTRUMENTED) CPPFLAGS=-Wno-tsan
-	@$(RUN) $(foreach release,$(OLDER_TORCHES),$(call pytest,$(release))) $(SIM_TORCH_CHECKS) $(call pytest,$(TORCH),$(BROAD)) \
+	@$(RUN) $(foreach release,$(OLDER_TORCHES),$(call pytest,$(release),,$(SLOW_AND_GENERAL:%=--deselect=%))) $(SIM_TORCH_CHECKS) $(call pytest,$(TORCH),$(BROAD)) \
 	    $(call sim_check,values,$(BROAD)) $(call sim_check,values.words) 'env $(BROAD) $(BUILD)/tests/system-values' \
 	    $(call sanitized,$(filter $(COMPUTING),$(HOST_TESTS))) '$(FIXED_LAYOUT) tests/fuzz/run.sh 4 $(BUILT_FUZZERS)' \
 	    -- $(call sim_check,$(call with_words,$(SIM_PARTS))) $(NEWEST_UCX_CHECK) '$(FIXED_LAYOUT) $(THREAD_TEST)' \
@@ -86,8 +90,10 @@ SIM_TORCH_CHECKS = $(call sim_check,torch-own training torch-cuda,$(BROAD)) $(ca
 
 # The programs that ask the library about CUDA.
 CUDA_ASKERS := $(addprefix $(BUILD)/tests/system-,arguments doctor exchange syncbnctl)
+cuda-programs: all $(CUDA_ASKERS) $(BUNDLE)/run
+	@:
 run-cuda:
-	@$(if $(NVCC),$(MAKE) $(PARALLEL) all $(CUDA_ASKERS) $(BUNDLE)/run)
+	@$(if $(NVCC),$(MAKE) $(PARALLEL) cuda-programs)
 	@CUDA_ARCHS='$(CUDA_ARCHS)' $(RUN) \
 	    $(if $(NVCC),'tests/products.sh $(BUILD) cuda' -- $(CUDA_ASKERS),'echo ok # SKIP the build with CUDA, since there is no nvcc')
 
@@ -102,11 +108,12 @@ test-long: ## Test at full length: chaos, endurance, the model, huge tensors (13
 	@packaging/packages.sh install build demo test
 	@$(MAKE) run-long $(WITHOUT_CUDA)
 run-long:
-	@$(MAKE) $(PARALLEL) test-programs $(BUILD)/tests/sim-huge sanitized-programs
+	@$(MAKE) $(PARALLEL) test-programs $(OLDER_VENVS) $(BUILD)/tests/sim-huge sanitized-programs
 	@TEST_SECONDS=7200 $(RUN) 'tests/sim/mutations.sh $(BUILD)' $(call sim_check,$(call with_words,torch-own torch-shared)) \
 	    $(call sim_check,torch-own torch-shared,PYTEST_ADDOPTS=-msimulated) $(call sim_check,bench torch-bench torch-compiled) \
 	    '$(BUILD)/tests/model-groups 50000' $(call pytest,$(TORCH),,-m long) '$(BUILD)/tests/system-endurance long' \
 	    $(SANITIZED)/tests/sim-values 'env SYNCBN_CUDA_EXCHANGE=words $(SANITIZED)/tests/sim-values' \
+	    $(foreach release,$(OLDER_TORCHES),$(call pytest,$(release),,$(SLOW_AND_GENERAL))) \
 	    'flock $(BUILD) $(BUILD)/tests/long-cpu' 'flock $(BUILD) $(BUILD)/tests/sim-huge' \
 	    -- '$(BUILD)/tests/cluster-recovery 1000'
 

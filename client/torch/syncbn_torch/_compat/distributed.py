@@ -20,7 +20,7 @@ _ENDING = Feature("a destroyed process group keeps its daemon until the process 
 
 
 def _takes(count: int) -> Callable[[Any], bool]:
-    return lambda function: len(inspect.signature(function).parameters) == count
+    return lambda function: function.__code__.co_argcount == count
 
 
 _default_store = _MEETING.find(f"{_C10D}:_get_default_store", _takes(0))

@@ -20,6 +20,7 @@ from syncbn_torch._compat.modules import BatchNormBase
 from syncbn_torch._errors import SyncBNError
 from syncbn_torch._links.link import LINK, Layer
 from syncbn_torch._ops import checkpoint
+from syncbn_torch._ops.activations import IDENTITY
 from syncbn_torch._ops.call import Call, Running
 
 from . import route
@@ -90,8 +91,8 @@ class Catcher(TorchFunctionMode):
         eps: float = 1e-5,
         cudnn_enabled: bool = True,
     ) -> Call:
-        running = Running(running_mean, running_var, None)
-        call = Call(self.layer._syncbn, input, weight, bias, running, eps, momentum, training)
+        link, running = self.layer._syncbn, Running(running_mean, running_var, None)
+        call = Call(link, input, weight, bias, running, eps, momentum, training, IDENTITY)
         if self.mask is not None or self.offered:
             call.mask = route.choose_mask(self.layer, input, self.mask, self.offered)
         return call

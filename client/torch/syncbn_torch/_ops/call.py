@@ -45,9 +45,9 @@ class Call:
     eps: float
     momentum: float | None
     # Whether it normalizes with the batch's statistics.
-    training: bool = True
+    training: bool
+    activation: Activation
     residual: Tensor | None = None
-    activation: Activation = IDENTITY
     # It has the shape of x without the channels.
     mask: Tensor | None = None
 
@@ -60,7 +60,8 @@ def call_of(layer: Layer, x: Tensor) -> Call:
     elif layer.training:
         running = Running(None, None, None)
     weight, bias, training = layer.weight, layer.bias, layer.training or running.mean is None
-    return Call(layer._syncbn, x, weight, bias, running, layer.eps, layer.momentum, training)
+    eps, momentum = layer.eps, layer.momentum
+    return Call(layer._syncbn, x, weight, bias, running, eps, momentum, training, IDENTITY)
 
 
 def clear_padding(tensor: Tensor, mask: Tensor | None) -> Tensor:

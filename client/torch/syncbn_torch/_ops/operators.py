@@ -109,9 +109,9 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     vectors = given.weight, given.bias, given.running_mean, given.running_var
     weight, bias, mean, variance = _each(Tensor.contiguous, vectors)
     earlier = mean, variance, given.batches
-    updated = Running(*_each(torch.empty_like, earlier))
-    call = Call(link, x, weight, bias, updated, given.eps, given.momentum)
-    call.residual, call.activation, call.mask = given.residual, _activation_of(given), given.mask
+    updated, activation = Running(*_each(torch.empty_like, earlier)), _activation_of(given)
+    call = Call(link, x, weight, bias, updated, given.eps, given.momentum, True, activation)
+    call.residual, call.mask = given.residual, given.mask
     coefficients = None if given.transforms else _new_coefficients(x)
     link.connect()
     try:
