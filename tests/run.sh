@@ -4,7 +4,7 @@
 # counts as one. All must end within TEST_SECONDS together.
 #
 # TEST_JOBS of the first commands run at once, and each one's output then comes when it has ended.
-# Those after -- mostly wait for a deadline, so four of them run beside the others.
+# Those after -- mostly wait for a deadline, so three of them run beside the others.
 # Runs that are given one folder as TEST_LOGS are counted together.
 set -u
 export CMOCKA_MESSAGE_OUTPUT=TAP
@@ -67,7 +67,7 @@ while [ $# != 0 ] && [ "$1" != -- ]; do
 done
 (
     trap - INT QUIT
-    run_at_once 4 "${@:2}"
+    run_at_once 3 "${@:2}"
 ) &
 if [ "${TEST_JOBS:-1}" = 1 ]; then
     for command in "${computing[@]}"; do

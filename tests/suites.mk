@@ -3,7 +3,8 @@ WITHOUT_CUDA := BUILD=$(BUILD)/cpu NVCC=
 HOST_TESTS := $(UNIT_TESTS) $(MODEL_TESTS) $(SYSTEM_TESTS) $(CLUSTER_TESTS)
 CMOCKA_TESTS := $(HOST_TESTS) $(SIM_TESTS)
 # These compute. The other programs end at once, or wait for the product's deadlines.
-COMPUTING := %/system-values %/model-groups %/sim-values
+COMPUTING := %/system-values %/model-groups %/system-endurance %/system-threads \
+             %/sim-values %/sim-residency %/sim-alone
 WAITING := $(filter-out $(COMPUTING),$(CLUSTER_TESTS) $(SYSTEM_TESTS) $(UNIT_TESTS))
 
 SANITIZED := $(BUILD)/sanitized
@@ -15,7 +16,7 @@ FUZZ_SECONDS ?= 600
 # Older releases of these two sanitizers' runtimes cannot cope with the random addresses of newer kernels.
 FIXED_LAYOUT := setarch --addr-no-randomize
 
-RUN := TEST_JOBS=$${TEST_JOBS:-$$(($$(nproc) + 1))} tests/run.sh
+RUN := TEST_JOBS=$${TEST_JOBS:-$$(nproc)} tests/run.sh
 QUICK := TEST_TIER=quick
 BROAD := TEST_TIER=broad
 # Each rank would otherwise compile PyTorch's modules anew.
@@ -33,7 +34,7 @@ pytest = 'env $(PYTHON_SETTINGS) $2 $(call venv_of,$1)/bin/pytest --quiet --tap 
 # Usage: $(call sim_check,PARTS,VARIABLES)
 sim_check = 'env $(PYTHON_SETTINGS) $2 PYTHON=$(abspath $(SIM_VENV))/bin/python $(SIM_BUNDLE)/run --limit 1200 --out $(BUILD)/sim-results/$(subst $() ,-,$(strip $1 $2)) $1'
 with_words = $(1:=.words)
-SIM_PARTS := streams memory health alone sit-out
+SIM_PARTS := streams memory health sit-out
 
 # A node's only rank dies while its worker is stopped.
 MODEL_REGRESSION := '$(BUILD)/tests/model-groups 1 46328'
@@ -60,9 +61,10 @@ test: ## Install what is missing, and test every feature in a few minutes; AREA=
 run-quick:
 	@$(MAKE) $(PARALLEL) test-programs
 	@$(RUN) $(call pytest,$(TORCH),$(QUICK)) $(call sim_check,torch-cuda torch-own,$(QUICK)) \
-	    $(call sim_check,values,$(QUICK)) 'env $(QUICK) $(BUILD)/tests/system-values' $(MODEL_TESTS) \
+	    $(call sim_check,values,$(QUICK)) 'env $(QUICK) $(BUILD)/tests/system-values' \
+	    $(filter-out %-values,$(filter $(COMPUTING),$(HOST_TESTS))) $(call sim_check,alone residency) \
 	    'tests/products.sh $(BUILD)' $(MODEL_REGRESSION) 'tests/sim/mutations.sh --match' \
-	    -- $(call sim_check,$(SIM_PARTS) nccl words residency) $(WAITING)
+	    -- $(call sim_check,$(SIM_PARTS) nccl words) $(WAITING)
 
 # An area is a test file's name, such as failures, or that with its folder, such as torch-failures.
 AREA_PROGRAMS = $(filter %-$(AREA) %/$(AREA),$(CMOCKA_TESTS))
@@ -81,8 +83,9 @@ run-broad:
 	@$(MAKE) $(PARALLEL) $(OLDER_VENVS) test-programs $(NEWEST_UCX_DAEMON) sanitized-programs fuzzers
 	@$(MAKE) $(PARALLEL) $(THREAD_TEST) BUILD=$(BUILD)/threads SANITIZE=thread $(INSTRUMENTED) CPPFLAGS=-Wno-tsan
 	@$(RUN) $(foreach release,$(OLDER_TORCHES),$(call pytest,$(release),,$(SLOW_AND_GENERAL:%=--deselect=%))) $(SIM_TORCH_CHECKS) $(call pytest,$(TORCH),$(BROAD)) \
-	    $(call sim_check,values,$(BROAD)) $(call sim_check,values.words) 'env $(BROAD) $(BUILD)/tests/system-values' \
-	    $(call sanitized,$(filter $(COMPUTING),$(HOST_TESTS))) '$(FIXED_LAYOUT) tests/fuzz/run.sh 4 $(BUILT_FUZZERS)' \
+	    $(call sim_check,values,$(BROAD)) $(call sim_check,values.words alone.words) 'env $(BROAD) $(BUILD)/tests/system-values' \
+	    $(call sanitized,$(filter-out %/sim-values,$(filter $(COMPUTING),$(CMOCKA_TESTS)))) \
+	    '$(FIXED_LAYOUT) tests/fuzz/run.sh 4 $(BUILT_FUZZERS)' \
 	    -- $(call sim_check,$(call with_words,$(SIM_PARTS))) $(NEWEST_UCX_CHECK) '$(FIXED_LAYOUT) $(THREAD_TEST)' \
 	    $(call sanitized,$(WAITING) $(filter-out $(COMPUTING),$(SIM_TESTS)))
 SIM_TORCH_CHECKS = $(call sim_check,torch-own training torch-cuda,$(BROAD)) $(call sim_check,torch-shared) \
