@@ -20,7 +20,7 @@ PARTS: dict[str, bool] = {}
 _warnings: list[str] = []
 
 
-def find(path: str, probe: Callable[[Any], object] = callable) -> Any:
+def find(path: str, probe: Callable[[Any], object]) -> Any:
     """`path` is "module:attribute". Returns None unless the part is there and passes the probe."""
     module, _, attributes = path.partition(":")
     PARTS[path] = False
@@ -36,7 +36,7 @@ class Feature:
     def __init__(self, otherwise: str, *, warns: bool = True) -> None:
         self.works, self._otherwise, self._warns = True, otherwise, warns
 
-    def find(self, path: str, probe: Callable[[Any], object] = callable) -> Any:
+    def find(self, path: str, probe: Callable[[Any], object]) -> Any:
         part = find(path, probe)
         if part is None and self.works:
             self.works = False

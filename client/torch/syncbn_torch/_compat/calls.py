@@ -50,7 +50,11 @@ def _swaps_the_callback(swap: Callable[[object], object]) -> bool:
 
 _CALL = FUSION.find("torch.nn:Module._wrapped_call_impl", _has_an_entry)
 _CALL_IMPL = FUSION.find("torch.nn:Module._call_impl", _runs_known_hooks)
-FUSION.find("torch._C:_get_function_stack_at", lambda _: dispatcher.OWN_FORWARDS.works)
+# Without the count, direct calls are off, and their warning speaks for fusion too.
+if dispatcher.count_function_modes:
+    FUSION.find("torch._C:_get_function_stack_at", lambda _: dispatcher.OWN_FORWARDS.works)
+else:
+    FUSION.works = False
 _DeviceMode = FUSION.find("torch.utils._device:DeviceContext", inspect.isclass)
 _set_eval_frame = FUSION.find("torch._C:_dynamo.eval_frame.set_eval_frame", _swaps_the_callback)
 _skip_code = FUSION.find("torch._dynamo.eval_frame:skip_code", inspect.isroutine)

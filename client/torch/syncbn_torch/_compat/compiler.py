@@ -81,7 +81,7 @@ def declare_ordered(operators: Sequence[object]) -> bool:
     kinds = _ORDER.find(f"{effects}:_EffectType", lambda kinds: kinds.ORDERED)
     _ORDER.find(
         f"{effects}:_register_effectful_op",
-        lambda register: [register(each, kinds.ORDERED) for each in operators],
+        lambda add: inspect.isfunction(add) and [add(each, kinds.ORDERED) for each in operators],
     )
     return _ORDER.works
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from inspect import isbuiltin
+from inspect import isbuiltin, isclass
 from typing import Any, Callable
 
 import torch
@@ -34,7 +34,7 @@ def _is_a_stack(mode_at: Callable[[int], object]) -> bool:
         return mode_at(count_function_modes() - 1) is mode
 
 
-_DispatchMode = _DIRECT_CALLS.find("torch.utils._python_dispatch:TorchDispatchMode")
+_DispatchMode = _DIRECT_CALLS.find("torch.utils._python_dispatch:TorchDispatchMode", isclass)
 _count_dispatch_modes = _DIRECT_CALLS.find(
     "torch._C:_len_torch_dispatch_stack", _counts(_DispatchMode)
 )
