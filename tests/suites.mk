@@ -93,7 +93,7 @@ SIM_TORCH_CHECKS = $(call sim_check,torch-own training torch-cuda,$(BROAD)) $(ca
 
 # The programs that ask the library about CUDA.
 CUDA_ASKERS := $(addprefix $(BUILD)/tests/system-,arguments doctor exchange syncbnctl)
-cuda-programs: all $(CUDA_ASKERS) $(BUNDLE)/run
+cuda-programs: all $(CUDA_ASKERS) $(SIM_LIBRARIES) $(BUNDLE)/run
 	@:
 run-cuda:
 	@$(if $(NVCC),$(MAKE) $(PARALLEL) cuda-programs)
