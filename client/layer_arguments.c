@@ -251,9 +251,11 @@ static sbn_status describe_extras(struct sbn_layer *out, const syncbn_layer *lay
             return bad_argument(layer, "valid is NULL; a mask in training needs room for 1 double");
     }
     out->coefficients = fusion->coefficients;
+    out->saved_parameters = layer->training ? fusion->parameters : NULL;
     if (fusion->earlier && !out->backward && describe_earlier(out, layer, fusion->earlier))
         return SBN_ERR_ARGUMENT;
-    if (check_aligned(layer, "valid", out->saved_valid, SBN_FLOAT64))
+    if (check_aligned(layer, "valid", out->saved_valid, SBN_FLOAT64) ||
+        check_aligned(layer, "parameters", out->saved_parameters, SBN_FLOAT64))
         return SBN_ERR_ARGUMENT;
     return check_aligned(layer, "coefficients", out->coefficients,
                          sbn_arithmetic(out->tensors.dtype));

@@ -43,7 +43,8 @@ struct sbn_layer {
 
     double *saved;       /* every channel's mean, then every invstd; NULL for the running ones */
     double *saved_valid; /* with a mask in training: `valid`, which forward leaves for backward */
-    void *coefficients;  /* in training: each member of sbn_affine in turn, for every channel */
+    double *saved_parameters; /* in training: forward's weights, and then its biases */
+    void *coefficients; /* in training: each member of sbn_affine in turn, for every channel */
 };
 
 /* Coefficients have the precision of the arithmetic. */
@@ -108,18 +109,39 @@ SBN_INLINE double sbn_invstd(const struct sbn_layer *layer, int channel)
 }
 
 struct sbn_channel {
-    double mean, invstd, weight, bias;
+    double mean, invstd, weight, bias; /* what forward has normalized with */
+    double current_weight;             /* as in PyTorch, the input gradient takes this one */
 };
 
-/* The weight and the bias alone. */
+SBN_INLINE bool sbn_saves_parameters(const struct sbn_layer *layer)
+{
+    return layer->saved_parameters && layer->training && !layer->backward;
+}
+
+/* The weights and the bias alone. */
 SBN_INLINE struct sbn_channel sbn_load_parameters(const struct sbn_layer *layer, int channel)
 {
-    struct sbn_channel values = {0, 0, 1, 0};
-    if ((!layer->backward || sbn_recomputes(layer)) && layer->bias)
-        values.bias = sbn_get(layer->parameter_dtype, layer->bias, channel);
+    struct sbn_channel values = {0, 0, 1, 0, 1};
     if (layer->weight)
-        values.weight = sbn_get(layer->parameter_dtype, layer->weight, channel);
+        values.weight = values.current_weight =
+            sbn_get(layer->parameter_dtype, layer->weight, channel);
+    if (layer->backward && !sbn_recomputes(layer))
+        return values;
+    if (layer->saved_parameters && !sbn_saves_parameters(layer)) {
+        values.weight = layer->saved_parameters[channel];
+        values.bias = layer->saved_parameters[layer->tensors.channels + channel];
+    } else if (layer->bias) {
+        values.bias = sbn_get(layer->parameter_dtype, layer->bias, channel);
+    }
     return values;
+}
+
+SBN_INLINE void sbn_save_parameters(const struct sbn_layer *layer, int channel)
+{
+    const enum sbn_dtype dtype = layer->parameter_dtype;
+    double *weights = layer->saved_parameters, *biases = weights + layer->tensors.channels;
+    weights[channel] = layer->weight ? sbn_get(dtype, layer->weight, channel) : 1;
+    biases[channel] = layer->bias ? sbn_get(dtype, layer->bias, channel) : 0;
 }
 
 /* Apart from the arithmetic, so that a GPU has these loads in flight together. */
@@ -154,7 +176,7 @@ SBN_INLINE struct sbn_affine sbn_affine_of(const struct sbn_layer *layer,
 {
     if (!layer->backward)
         return sbn_normalization(layer, channel);
-    struct sbn_affine affine = {0, 0, 0, channel.weight * channel.invstd};
+    struct sbn_affine affine = {0, 0, 0, channel.current_weight * channel.invstd};
     if (!layer->training)
         return affine;
     affine.scale = -means.dot * channel.invstd * channel.invstd;

@@ -84,6 +84,7 @@ sbn_status sbn_check_pointers(const struct sbn_layer *layer, int device, cudaStr
         {"bias", forward || sbn_recomputes(layer) ? layer->bias : NULL},
         {"the mask", layer->tensors.mask.data},
         {"valid", layer->saved_valid},
+        {"parameters", layer->saved_parameters},
         {"coefficients", layer->coefficients},
         {"the earlier running_mean", layer->earlier.mean},
         {"the earlier running_var", layer->earlier.variance},

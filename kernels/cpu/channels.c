@@ -30,6 +30,8 @@ INLINE void store_statistics(const struct sbn_layer *layer, struct sbn_update up
         layer->saved[layer->tensors.channels + c] = invstd[c];
         sbn_update_running(layer, update, c, mean[c], variance[c]);
     }
+    for (int c = 0; sbn_saves_parameters(layer) && c < layer->tensors.channels; c++)
+        sbn_save_parameters(layer, c);
 }
 
 WIDEST_VECTORS static void keep_statistics(const struct sbn_layer *layer, struct sbn_update update,

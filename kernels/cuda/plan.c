@@ -198,7 +198,7 @@ static bool is_regular(const struct sbn_tensors *tensors, const struct sbn_cuda_
 static int count_update_blocks(const struct sbn_layer *layer)
 {
     int for_all_channels = (int)divide_up(layer->tensors.channels, SBN_CUDA_THREADS);
-    if (layer->coefficients || layer->earlier.mean)
+    if (layer->coefficients || layer->earlier.mean || sbn_saves_parameters(layer))
         return for_all_channels;
     if (layer->earlier.batches)
         return 1;

@@ -57,6 +57,8 @@ __device__ inline void update_channel(const sbn_layer *layer, const Reply &reply
         sbn_store_coefficients(layer, channel, kBackward ? reply.grad_means(channel) : sbn_sums{});
     if (kBackward)
         return;
+    if (sbn_saves_parameters(layer))
+        sbn_save_parameters(layer, channel);
     if (layer->earlier.mean)
         sbn_copy_earlier(layer, channel);
     if (channel == 0 && layer->earlier.batches)
@@ -73,11 +75,11 @@ __device__ inline void update_channel(const sbn_layer *layer, const Reply &reply
         *layer->batches = outcome.batches + 1;
 }
 
-// Backward's affine map has the normalization's center, and its scale as the gain.
+// Backward's affine map has the normalization's center.
 template <typename Real>
 struct Column {
     Affine<Real> forward;
-    Real scale, offset;
+    Real scale, offset, gain;
 };
 
 template <sbn_dtype kDtype>
@@ -99,6 +101,7 @@ __device__ inline void work_out_column(const sbn_layer *layer, const Reply &repl
         const sbn_affine exact = sbn_affine_of(layer, values, means);
         column.scale = (Real)exact.scale;
         column.offset = (Real)exact.offset;
+        column.gain = (Real)exact.gain;
     }
 }
 
@@ -111,6 +114,7 @@ __device__ inline bool transform(const sbn_cuda_call &call, const Tile &tile, W 
     using Real = typename W::Real;
     const sbn_layer &layer = call.layer;
     Affine<Real> forward[W::kSlots], backward[W::kSlots];
+    Real gains[W::kSlots];
     // Each column's fp64 arithmetic is done once, and shared.
     auto prepare = [&] {
         const bool has_column = (int)threadIdx.x < call.plan.tile_columns;
@@ -128,6 +132,7 @@ __device__ inline bool transform(const sbn_cuda_call &call, const Tile &tile, W 
             const Column<Real> &column = columns[walk.column_of(slot)];
             forward[slot] = column.forward;
             backward[slot] = {column.forward.center, column.scale, column.offset};
+            gains[slot] = column.gain;
         });
         return true;
     };
@@ -139,8 +144,7 @@ __device__ inline bool transform(const sbn_cuda_call &call, const Tile &tile, W 
                 for_each_lane<W::kLanes>([&](int lane) {
                     results[lane] += backward[W::slot_of(lane)].apply(inputs.x.get(lane));
                 });
-            for_each_lane<W::kLanes>(
-                [&](int lane) { results[lane] *= forward[W::slot_of(lane)].scale; });
+            for_each_lane<W::kLanes>([&](int lane) { results[lane] *= gains[W::slot_of(lane)]; });
         } else {
             inputs.normalize(walk, forward, results);
             activate(layer.activation, results);

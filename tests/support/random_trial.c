@@ -67,6 +67,7 @@ static void choose_fusion(struct trial *trial, struct random *shared, struct ran
                                       : PADDED + random_below(shared, MASK_KINDS - 1);
     trial->mask_has_gaps = one_in(own, 5);
     trial->recomputes = !trial->eval && one_in(own, 6);
+    trial->saves_parameters = !trial->eval && one_in(own, 2);
 }
 
 struct trial random_trial(uint32_t seed, int rank, int size)

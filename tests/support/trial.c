@@ -88,7 +88,8 @@ static syncbn_fusion fusion_of(const struct run *run, syncbn_input residual,
                            .residual = residual,
                            .mask = run->stored_mask,
                            .valid = tensor_data(&run->valid),
-                           .coefficients = tensor_data(coefficients)};
+                           .coefficients = tensor_data(coefficients),
+                           .parameters = tensor_data(&run->saved_parameters)};
 }
 
 static void run_forward(const struct run *run, const syncbn_layer *layer,
@@ -243,6 +244,8 @@ static struct results run_layer(const struct run *run)
     struct results results = {.elements = run->mask.count * trial->channels};
     run_forward(run, &layer, trial->earlier ? &earlier : NULL, tensor_data(&saved), false,
                 &results);
+    if (trial->saves_parameters)
+        layer.bias = NULL;
     if (trial->recomputes)
         recompute(run, &layer, tensor_data(&saved), &results);
     run_backward(run, &layer, tensor_data(&saved), &results);

@@ -47,6 +47,7 @@ struct trial {
     syncbn_activation activation;
     bool fused, no_y, coefficients;
     bool recomputes;                       /* forward is followed by syncbn_recompute */
+    bool saves_parameters;                 /* after forward, the layer's bias is lost */
     bool earlier;                          /* the running statistics start from other arrays */
     enum mask_kind masks[TRIAL_MAX_RANKS]; /* the inputs are NaN or infinite at the padding */
     bool mask_has_gaps;

@@ -19,7 +19,7 @@ struct run {
     int64_t total, first, count;     /* all of those, and this rank's among them */
     struct mask mask;                /* this rank's */
     syncbn_input stored_mask;
-    struct tensor valid;
+    struct tensor valid, saved_parameters;
     double *whole[TRIAL_TENSORS]; /* channel after channel */
     double *parameters[PARAMETERS];
     struct oracle *oracles;

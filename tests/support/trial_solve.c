@@ -137,6 +137,9 @@ void trial_solve(struct run *run)
     if (run->total == 1 && run->trial->masks[0])
         make_masks(run, true);
     run->stored_mask = mask_store(&run->mask, run->device, &run->batch, run->trial->mask_has_gaps);
+    run->saved_parameters =
+        vector_create(run->device, SYNCBN_FLOAT64,
+                      run->trial->saves_parameters ? 2 * run->trial->channels : 0, NULL);
     run->valid = vector_create(run->device, SYNCBN_FLOAT64,
                                run->stored_mask.data && !run->trial->eval, NULL);
     solve(run);
@@ -150,5 +153,6 @@ void trial_free_solution(struct run *run)
         free(run->parameters[parameter]);
     free(run->oracles);
     tensor_free(&run->valid);
+    tensor_free(&run->saved_parameters);
     mask_free(&run->mask);
 }

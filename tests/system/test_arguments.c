@@ -267,7 +267,7 @@ JOB_TEST(a_bad_fusion_is_refused, 2)
     EXPECT_BAD_FORWARD(call.fusion.negative_slope = -0.5, "negative slope is -0.5");
     EXPECT_BAD_FORWARD(call.fusion.negative_slope = NAN, "negative slope is nan");
     EXPECT_BAD_BACKWARD(call.fusion.negative_slope = INFINITY, "negative slope is inf");
-    EXPECT_BAD_FORWARD(call.fusion.reserved[7] = 1, "reserved");
+    EXPECT_BAD_FORWARD(call.fusion.reserved[6] = 1, "reserved");
     EXPECT_BAD_FORWARD(call.layer.relu = true, "relu is set");
     EXPECT_BAD_BACKWARD(call.layer.relu = true, "relu is set");
     EXPECT_BAD_FORWARD(call.args.residual.data = data, "residual from the fusion");

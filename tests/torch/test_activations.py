@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -32,14 +33,14 @@ def wide_twins():
     return twins(layer)
 
 
-def differentiate(y, x, order):
+def differentiate(y, x, order, **settings):
     loss = y.sin().sum()
     if order == 2:
         loss = torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
-    loss.backward()
+    loss.backward(**settings)
 
 
-def compare(rank, call, activation, has_residual, order):
+def compare(rank, call, activation, has_residual, order, change=lambda _: None, **settings):
     layer, plain = wide_twins()
     parts = [batches(COUNTS, 3, 2, 3) for _ in range(1 + has_residual)]
     x, z = (*(each[rank].clone().requires_grad_() for each in parts), None)[:2]
@@ -48,7 +49,8 @@ def compare(rank, call, activation, has_residual, order):
     # On a GPU, PyTorch's Hardswish has a sixth in fp32.
     wanted = ACTIVATIONS[activation](sum(joined[1:], plain(joined[0])).cpu()).to(y.device)
     assert_near(y, wanted.split(COUNTS)[rank], 1e-11)
-    differentiate(y, x, order)
+    change(layer), change(plain)
+    differentiate(y, x, order, **settings)
     differentiate(wanted, joined[0], order)
     for ours, theirs in zip((x, z), joined):
         assert_near(ours.grad, theirs.grad.split(COUNTS)[rank], 1e-9, str(activation))
@@ -61,6 +63,44 @@ def test_values_and_gradients(rank, way):
     for case in itertools.product(ACTIVATIONS, (False, True)):
         with PassesOperators() if way == "dispatcher" else contextlib.nullcontext():
             compare(rank, route.run_layer, *case, order=1 + (way == "second order"))
+
+
+@pytest.mark.parametrize("way", ["direct", "dispatcher", "second order"])
+@on_ranks(2)
+def test_parameters_may_change_before_the_backward_pass_as_under_plain_batch_norm(rank, way):
+    warnings.filterwarnings("ignore", "Using backward.. with create_graph")
+
+    def change(layer):
+        layer.weight.data.neg_()
+        with torch.no_grad():
+            layer.bias.sub_(2)
+
+    for case in itertools.product(ACTIVATIONS, (False, True)):
+        with PassesOperators() if way == "dispatcher" else contextlib.nullcontext():
+            compare(rank, route.run_layer, *case, 1, change, create_graph=way == "second order")
+
+
+@on_ranks(2)
+def test_the_gradient_of_the_residual_alone_makes_no_exchange(rank):
+    modes = contextlib.nullcontext, PassesOperators
+    for activation, mode, is_frozen in itertools.product(ACTIVATIONS, modes, (False, True)):
+        results, parts = [], [batches(COUNTS, 3, 2, 3) for _ in range(2)]
+        for layer, is_ours in zip(wide_twins(), (True, False)):
+            layer.requires_grad_(not is_frozen)
+            x, z = (each[rank].clone() if is_ours else torch.cat(each) for each in parts)
+            x.requires_grad_(not is_frozen), z.requires_grad_()
+            with mode():
+                if is_ours:
+                    y = route.run_layer(layer, x, z, activation)
+                else:
+                    y = ACTIVATIONS[activation]((layer(x) + z).cpu()).to(x.device)
+                for _ in range(1 + rank):
+                    (grad,) = torch.autograd.grad(y.sin().sum(), z, retain_graph=True)
+                (again,) = torch.autograd.grad(y.sin().sum(), z, create_graph=True)
+                again.square().sum().backward()
+            results.append([grad, z.grad, *([] if is_frozen else [x.grad])])
+        for ours, theirs in zip(*results):
+            assert_near(ours, theirs.split(COUNTS)[rank], 1e-9, str(activation))
 
 
 @on_ranks(2)

@@ -334,15 +334,20 @@ typedef struct {
     /* For a layer that every rank may have skipped. If all batches are empty, forward then leaves
      * `num_batches_tracked` alone, as it does the running statistics. */
     bool ignores_empty;
-    uint64_t reserved[8];
+
+    /* Optional in training: 2 C doubles, to which forward copies the weights and then the biases.
+     * Backward and syncbn_recompute normalize with that copy, so the layer's own may change. */
+    double *parameters;
+    uint64_t reserved[7];
 } syncbn_fusion;
 
 /* The layer with what follows it, in the same passes over the tensors. The layer's `relu` and the
  * arguments' `residual` must not be set. Ranks may differ in what they fuse. With a NULL
  * `fusion`, these are the two calls above.
  *
- * Backward works out the activation's input again, so it needs forward's weight and bias, and no y.
- * For the three ReLUs it reads `y` instead if that is given, and then needs no residual.
+ * Backward works out the activation's input again, so it needs forward's weight and bias, or their
+ * copy in `parameters`, and no y. For the three ReLUs it reads `y` instead if that is given, and
+ * then needs no residual.
  *
  * In training, forward's `y` may be NULL. */
 syncbn_status syncbn_forward_fused(syncbn_group *group, const syncbn_layer *layer,

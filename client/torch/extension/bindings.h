@@ -11,7 +11,7 @@
 
 #include <syncbn/syncbn.h>
 
-/* _native/extension.py says what these are, and _ops/synchronized.py the last two. */
+/* _native/extension.py says what these are, and _ops/synchronized.py the last three. */
 // clang-format off
 #define BOUND_OBJECTS(F) \
     F(Tensor) F(Parameter) F(dtypes) F(empty_like) F(empty_vector) F(get_num_threads) \
@@ -20,7 +20,7 @@
     F(current_stream) F(exchange_device) F(restore_device) F(is_capturing) F(profiler) \
     F(BadInput) F(Unfit) F(describe) F(has_no_properties) F(is_grad_enabled) \
     F(forward_ad) F(dispatch_modes) F(function_modes) F(is_tracing) F(has_transforms) \
-    F(traces_before_dispatch) F(apply) F(dispatch_backward)
+    F(traces_before_dispatch) F(apply) F(needs_the_norm) F(dispatch_backward)
 
 /* Interned, for looking up attributes. */
 #define NAMES(F) \

@@ -17,15 +17,16 @@ static struct channels channels_of(const struct call *call)
     return (struct channels){call->x.sizes[1], call->x.device};
 }
 
-/* The count of a mask's valid positions follows the statistics. */
+/* As Saved in call.py: the statistics, the parameters, and the count of a mask. */
 static int64_t size_of_saved(const struct call *call)
 {
-    return (call->x.sizes[1] * 2 + (call->mask.object != NULL)) * (int64_t)sizeof(double);
+    return (call->x.sizes[1] * 4 + (call->mask.object != NULL)) * (int64_t)sizeof(double);
 }
 
 static double *place_saved(struct call *call, double *saved)
 {
-    call->fusion.valid = saved + call->x.sizes[1] * 2;
+    call->fusion.parameters = saved + call->x.sizes[1] * 2;
+    call->fusion.valid = saved + call->x.sizes[1] * 4;
     return saved;
 }
 
@@ -296,7 +297,7 @@ static bool check_parameter_dtype(syncbn_layer *layer, PyObject *dtype)
 {
     int code = find_dtype(dtype);
     if (code == OTHER_DTYPE || (layer->parameter_dtype && (int)layer->parameter_dtype != code)) {
-        PyErr_SetString(bound.Unfit, "weight and bias have come back with another dtype");
+        PyErr_SetString(bound.Unfit, "its weight has come back with another dtype");
         return false;
     }
     layer->parameter_dtype = code;
@@ -394,7 +395,7 @@ PyObject *layer_backward(PyObject *link, PyObject *grad_y, PyObject *kept, PyObj
                          PyObject *activation, PyObject *parameter_dtype, PyObject *wanted,
                          PyObject *coefficients)
 {
-    enum { KEPT_X, KEPT_GATE, KEPT_WEIGHT, KEPT_BIAS, KEPT_MASK, KEPT };
+    enum { KEPT_X, KEPT_GATE, KEPT_WEIGHT, KEPT_MASK, KEPT };
     PyObject *tensors[KEPT];
     if (!unpack(kept, tensors, KEPT))
         return NULL;
@@ -403,7 +404,8 @@ PyObject *layer_backward(PyObject *link, PyObject *grad_y, PyObject *kept, PyObj
 
     /* Hooks may have changed the tensors that forward kept. */
     bool ready =
-        begin_call(call, tensors[KEPT_X], &tensors[KEPT_WEIGHT], activation) &&
+        begin_call(call, tensors[KEPT_X], (PyObject *[]){tensors[KEPT_WEIGHT], Py_None},
+                   activation) &&
         check_parameter_dtype(&call->layer, parameter_dtype) &&
         read_like(&call->x, "the gradient", grad_y, &backward.grad_y) &&
         read_like(&call->x, "what was saved with it", tensors[KEPT_GATE], &backward.gate) &&

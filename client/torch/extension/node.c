@@ -25,28 +25,26 @@ PyObject *node_is_watched(PyObject *module, PyObject *nothing)
     return find_watchers(&is_watched) ? PyBool_FromLong(is_watched) : NULL;
 }
 
-/* What backward needs: x, the gate, weight, bias and the mask. It works out the activation's input
- * again, unless that would keep the residual where y will do, which the next layer keeps anyway. */
+/* What backward needs: x, the gate, weight and the mask. It works out the activation's input again,
+ * unless that would keep the residual where y will do, which the next layer keeps anyway. */
 static PyObject *choose_kept(PyObject *const fields[FIELDS], PyObject *y)
 {
     syncbn_activation code = code_of(fields[ACTIVATION]);
     if (PyErr_Occurred())
         return NULL;
-    PyObject *gate = fields[RESIDUAL], *bias = fields[BIAS];
-    if (code == SYNCBN_IDENTITY) {
-        gate = bias = Py_None;
-    } else if (gate != Py_None && is_a_relu(code)) {
+    PyObject *gate = fields[RESIDUAL];
+    if (code == SYNCBN_IDENTITY)
+        gate = Py_None;
+    else if (gate != Py_None && is_a_relu(code))
         gate = y;
-        bias = Py_None;
-    }
-    return PyTuple_Pack(5, fields[X], gate, fields[WEIGHT], bias, fields[MASK]);
+    return PyTuple_Pack(4, fields[X], gate, fields[WEIGHT], fields[MASK]);
 }
 
 PyObject *node_choose_kept(PyObject *module, PyObject *arguments)
 {
     PyObject *fields[FIELDS], *y;
-    return PyArg_UnpackTuple(arguments, "choose_kept", 7, 7, &fields[ACTIVATION], &fields[X],
-                             &fields[WEIGHT], &fields[BIAS], &fields[RESIDUAL], &fields[MASK], &y)
+    return PyArg_UnpackTuple(arguments, "choose_kept", 6, 6, &fields[ACTIVATION], &fields[X],
+                             &fields[WEIGHT], &fields[RESIDUAL], &fields[MASK], &y)
                ? choose_kept(fields, y)
                : NULL;
 }
@@ -65,8 +63,18 @@ PyObject *take_first(PyObject *tuple)
     return first;
 }
 
-/* A node's attribute `notes`. */
-enum { NOTED_LINK, NOTED_SAVED, NOTED_ACTIVATION, NOTED_EPS, NOTED_DTYPE, NOTED_IS_DIRECT, NOTES };
+/* A node's attribute `notes`. Second derivatives need the bias's place in the graph, but not its
+ * values, which may change as they may under plain batch norm. */
+enum {
+    NOTED_LINK,
+    NOTED_SAVED,
+    NOTED_ACTIVATION,
+    NOTED_EPS,
+    NOTED_BIAS,
+    NOTED_DTYPE,
+    NOTED_IS_DIRECT,
+    NOTES
+};
 
 static bool keep(PyObject *node, const struct node_call *call, PyObject *results)
 {
@@ -77,7 +85,7 @@ static bool keep(PyObject *node, const struct node_call *call, PyObject *results
         save && take_nothing(PyObject_CallObject(save, kept)) ? parameter_dtype(fields) : NULL;
     PyObject *notes =
         dtype ? PyTuple_Pack(NOTES, fields[LINK], y_and_saved[1], fields[ACTIVATION], fields[EPS],
-                             dtype, call->dispatch == Py_None ? Py_True : Py_False)
+                             fields[BIAS], dtype, call->dispatch == Py_None ? Py_True : Py_False)
               : NULL;
     bool is_kept = notes && PyObject_SetAttr(node, names.notes, notes) == 0;
     Py_XDECREF(notes);
@@ -132,13 +140,15 @@ PyObject *node_add(PyObject *module, PyObject *arguments)
     return add_node(&call, anchor == Py_None ? NULL : anchor);
 }
 
-static bool may_go_directly(PyObject *const notes[NOTES], bool *may)
+static bool may_go_directly(PyObject *node, PyObject *const notes[NOTES], PyObject *wanted,
+                            bool *may)
 {
     bool has_graph, is_watched;
     if (!ask(bound.is_grad_enabled, &has_graph) || !find_watchers(&is_watched))
         return false;
     *may = notes[NOTED_IS_DIRECT] == Py_True && !has_graph && !is_watched;
-    return true;
+    bool has_residual = PySequence_Size(wanted) > RESIDUAL;
+    return !(*may && has_residual) || take_bool(CALL(bound.needs_the_norm, node), may);
 }
 
 /* `tensors` can be unpacked only once, where a checkpoint has saved them. */
@@ -146,19 +156,14 @@ static PyObject *differentiate(PyObject *node, PyObject *grad_y, PyObject *const
                                PyObject *tensors)
 {
     bool is_direct;
-    if (!may_go_directly(notes, &is_direct))
-        return NULL;
-    if (is_direct) {
-        PyObject *wanted = PyObject_GetAttr(node, names.needs_input_grad);
-        PyObject *grads =
-            wanted ? layer_backward(notes[NOTED_LINK], grad_y, tensors, notes[NOTED_SAVED],
-                                    notes[NOTED_ACTIVATION], notes[NOTED_DTYPE], wanted, Py_None)
-                   : NULL;
-        Py_XDECREF(wanted);
-        if (grads || !PyErr_ExceptionMatches(bound.Unfit))
-            return grads;
-        PyErr_Clear();
-    }
+    PyObject *wanted = PyObject_GetAttr(node, names.needs_input_grad), *grads = NULL;
+    if (wanted && may_go_directly(node, notes, wanted, &is_direct) && is_direct)
+        grads = layer_backward(notes[NOTED_LINK], grad_y, tensors, notes[NOTED_SAVED],
+                               notes[NOTED_ACTIVATION], notes[NOTED_DTYPE], wanted, Py_None);
+    Py_XDECREF(wanted);
+    if (grads || (PyErr_Occurred() && !PyErr_ExceptionMatches(bound.Unfit)))
+        return grads;
+    PyErr_Clear();
     return CALL(bound.dispatch_backward, node, grad_y, tensors);
 }
 

@@ -38,7 +38,7 @@ static PyObject *run(PyObject *layer, struct node_call *call)
         return NULL;
     if (!has_graph)
         return take_first(layer_forward(fields, false, Py_None, Py_None));
-    for (int i = 0; i < INPUTS && !call->wants_backward; i++)
+    for (int i = 0; i < RESIDUAL && !call->wants_backward; i++)
         if (fields[i] != Py_None &&
             !take_bool(PyObject_GetAttr(fields[i], names.requires_grad), &call->wants_backward))
             return NULL;

@@ -15,6 +15,7 @@ from . import Feature
 MASKED_BLOCKS = Feature("masked() cannot follow a checkpoint's second pass", warns=False)
 SKIPS = Feature("allow_skips cannot find a model's outputs", warns=False)
 _RANGES = Feature("the profiler shows no ranges for the layers")
+_RESIDUALS = Feature("the gradient of a layer's residual alone makes an exchange too")
 
 
 def _is_a_node(kind: Any) -> bool:
@@ -33,6 +34,17 @@ unflatten = SKIPS.find("torch.utils._pytree:tree_unflatten", lambda un: un(*flat
 
 _RANGES.find("torch.autograd.profiler:_is_profiler_enabled", lambda flag: type(flag) is bool)
 PROFILER = vars(torch.autograd.profiler) if _RANGES.works else {"_is_profiler_enabled": False}
+# Calling it would need a backward pass, which starts threads.
+_will_run = _RESIDUALS.find("torch._C:_will_engine_execute_node", inspect.isbuiltin)
+
+
+def will_run(node: object) -> bool:
+    """Whether the running backward pass needs a gradient at this node."""
+    try:
+        return _will_run is None or _will_run(node)
+    except RuntimeError:
+        # It refuses a leaf that autograd.grad has been asked about.
+        return True
 
 
 def speed_up(function: Any, make_apply: Callable[[type], object]) -> Callable[..., Tensor]:

@@ -16,8 +16,8 @@ def get_checkpoint() -> Any: ...
 def set_checkpoint(context: object) -> None: ...
 def sit_out(group: object, running: tuple[tuple[bytes, Sequence[_Maybe]], ...]) -> None: ...
 
-# Returns y, and as doubles the means, the invstds and a mask's count. It updates the call's running
-# statistics, or fills them from `earlier`. It fills `coefficients` in place of y.
+# Returns y, and the doubles of a Saved. It updates the call's running statistics, or fills them from
+# `earlier`. It fills `coefficients` in place of y.
 def forward(
     call: object,
     wants_backward: bool,
@@ -28,15 +28,8 @@ def forward(
 
 # Returns the fields of a Kept.
 def choose_kept(
-    activation: object,
-    x: Tensor,
-    weight: _Maybe,
-    bias: _Maybe,
-    residual: _Maybe,
-    mask: _Maybe,
-    y: Tensor,
-    /,
-) -> tuple[Tensor, _Maybe, _Maybe, _Maybe, _Maybe]: ...
+    activation: object, x: Tensor, weight: _Maybe, residual: _Maybe, mask: _Maybe, y: Tensor, /
+) -> tuple[Tensor, _Maybe, _Maybe, _Maybe]: ...
 
 # Returns those that are wanted of the gradients of x, weight, bias and the residual, and None for
 # the anchor.

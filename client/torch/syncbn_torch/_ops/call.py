@@ -29,8 +29,29 @@ class Kept(NamedTuple):
     x: Tensor
     gate: Tensor | None
     weight: Tensor | None
-    bias: Tensor | None
     mask: Tensor | None
+
+
+class Saved(NamedTuple):
+    """What forward has normalized with, in float64. The count of a mask follows these."""
+
+    mean: Tensor
+    invstd: Tensor
+    weight: Tensor
+    bias: Tensor
+
+    @staticmethod
+    def size(x: Tensor, mask: Tensor | None) -> int:
+        return 4 * x.shape[1] + int(mask is not None)
+
+    @staticmethod
+    def of(values: Tensor, x: Tensor) -> Saved:
+        return Saved(*values[: Saved.size(x, None)].view(4, -1))
+
+
+def spread(vector: Tensor, x: Tensor) -> Tensor:
+    """Over the channels of x, in its dtype."""
+    return vector.to(x.dtype).view((-1,) + (1,) * (x.dim() - 2))
 
 
 @dataclass(eq=False)

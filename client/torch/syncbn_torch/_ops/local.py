@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from syncbn_torch._errors import BadInput
 
-from .call import Call, Running, clear_padding, count_valid, finish
+from .call import Call, Running, clear_padding, count_valid, finish, spread
 
 
 class Moments(NamedTuple):
@@ -20,10 +20,6 @@ class Moments(NamedTuple):
     values: Tensor
     mean: Tensor
     variance: Tensor
-
-
-def _spread(vector: Tensor, x: Tensor) -> Tensor:
-    return vector.to(x.dtype).view((-1,) + (1,) * (x.dim() - 2))
 
 
 def widen(name: str, call: Call) -> Tensor:
@@ -40,7 +36,7 @@ def measure(x: Tensor, mask: Tensor | None) -> Moments:
     others, count = [0, *range(2, x.dim())], count_valid(x, mask)
     per_value = 1 / count.clamp(min=1)
     center = (x.detach().sum(others) * per_value).to(x.dtype)
-    near = clear_padding(x - _spread(center, x), mask)
+    near = clear_padding(x - spread(center, x), mask)
     offset = near.sum(others).double() * per_value
     variance = near.square().sum(others).double() * per_value - offset.square()
     return Moments(count, center.double() + offset, variance.clamp(min=0))
@@ -79,7 +75,7 @@ def normalize(call: Call, wide: Tensor, moments: Moments) -> Tensor:
     scale = torch.rsqrt(moments.variance + call.eps) * (1 if call.weight is None else call.weight)
     center = moments.mean.detach().to(wide.dtype)
     offset = (center - moments.mean) * scale + (0 if call.bias is None else call.bias)
-    y = torch.addcmul(_spread(offset, wide), wide - _spread(center, wide), _spread(scale, wide))
+    y = torch.addcmul(spread(offset, wide), wide - spread(center, wide), spread(scale, wide))
     return finish(call, y.to(call.x.dtype))
 
 

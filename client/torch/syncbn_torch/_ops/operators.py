@@ -7,6 +7,7 @@ compiler may drop, merge or reorder them, which it could do differently on diffe
 
 from __future__ import annotations
 
+import importlib.metadata
 from typing import Any, Callable, Iterable, NamedTuple
 
 import torch
@@ -21,12 +22,13 @@ from syncbn_torch._native import extension
 
 from . import second_order
 from .activations import IDENTITY, Activation
-from .call import ANCHOR, Call, Kept, Running
+from .call import ANCHOR, Call, Kept, Running, Saved
 
 NO_FORWARD_MODE = (
     "it has no forward-mode derivative in training; use torch.autograd.grad, or eval()"
 )
 _PLAIN = Tensor, torch.nn.Parameter
+_VERSION = importlib.metadata.version("syncbn-torch")
 
 
 class Forward(NamedTuple):
@@ -47,6 +49,8 @@ class Forward(NamedTuple):
     transforms: bool
     key: int
     token: Tensor | None
+    # The compiler's cache would otherwise give this release the graphs of an earlier one.
+    version: str
 
 
 class Backward(NamedTuple):
@@ -54,7 +58,6 @@ class Backward(NamedTuple):
     x: Tensor
     gate: Tensor | None
     weight: Tensor | None
-    bias: Tensor | None
     mask: Tensor | None
     saved: Tensor
     activation: int
@@ -70,12 +73,13 @@ FORWARD_SCHEMA = (
     "(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? anchor, "
     "Tensor? running_mean, Tensor? running_var, Tensor? batches, int activation, "
     "float negative_slope, float eps, float? momentum, Tensor? mask, bool wants_backward, "
-    "bool transforms, int key, Tensor? token) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    "bool transforms, int key, Tensor? token, str version) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 library = torch.library.Library("syncbn", "DEF")
 library.define(f"batch_norm{FORWARD_SCHEMA}")
 library.define(
-    "batch_norm_backward(Tensor grad_y, Tensor x, Tensor? gate, Tensor? weight, Tensor? bias, "
+    "batch_norm_backward(Tensor grad_y, Tensor x, Tensor? gate, Tensor? weight, "
     "Tensor? mask, Tensor saved, int activation, float negative_slope, ScalarType parameter_dtype, "
     "bool[4] wanted, bool transforms, int key, Tensor? token) "
     "-> (Tensor, Tensor, Tensor, Tensor)"
@@ -127,19 +131,18 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     given = Forward(*arguments)
     x, running = given.x, (given.running_mean, given.running_var, given.batches)
     first = torch.empty_like(x) if given.transforms else _new_coefficients(x)
-    saved = x.new_empty(2 * x.shape[1] + int(given.mask is not None), dtype=torch.float64)
+    saved = x.new_empty(Saved.size(x, given.mask), dtype=torch.float64)
     return first, saved, *_or_empty(x, _each(lambda each: each.new_empty(each.shape), running))
 
 
-def _restore(given: Backward) -> Kept:
+def restore(given: Backward) -> Kept:
     """Hooks may have changed what was saved."""
-    like, dtype = given.grad_y, given.parameter_dtype
-    weight, bias = _each(
-        lambda each: each.to(like.device, dtype).contiguous().view(-1), (given.weight, given.bias)
-    )
+    like, weight = given.grad_y, given.weight
+    if weight is not None:
+        weight = weight.to(like.device, given.parameter_dtype).contiguous().view(-1)
     gate = None if given.gate is None else given.gate.to(like)
     mask = None if given.mask is None else given.mask.to(like.device, torch.bool)
-    return Kept(given.x.to(like), gate, weight, bias, mask)
+    return Kept(given.x.to(like), gate, weight, mask)
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -152,7 +155,7 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
         or not saved.is_contiguous()
     ):
         saved = saved.to(grad_y.device, torch.float64).contiguous()
-    if saved.numel() != 2 * grad_y.size(1) + (given.mask is not None):
+    if saved.numel() != Saved.size(grad_y, given.mask):
         raise link.refusal(ValueError("its statistics have come back with another size"))
     storage = (saved.clone() if saved.storage_offset() else saved).untyped_storage()
     wants_x, *wants_others = given.wanted
@@ -168,11 +171,9 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
 
     try:
         try:
-            grad_x, *others, _ = run(
-                Kept(given.x, given.gate, given.weight, given.bias, given.mask)
-            )
+            grad_x, *others, _ = run(Kept(given.x, given.gate, given.weight, given.mask))
         except Unfit:
-            grad_x, *others, _ = run(_restore(given))
+            grad_x, *others, _ = run(restore(given))
     except Unfit as error:
         raise link.refusal(error) from None
     return _or_empty(grad_y, (grad_x if given.transforms else coefficients, *others))
@@ -229,7 +230,8 @@ def to_one_dtype(
 
 
 def needs_gradient(call: Call) -> bool:
-    others = call.weight, call.bias, call.residual
+    """Of the norm's own inputs."""
+    others = call.weight, call.bias
     return call.x.requires_grad or any(each is not None and each.requires_grad for each in others)
 
 
@@ -254,7 +256,7 @@ def forward(call: Call, wants_backward: bool) -> tuple[Tensor, Tensor]:
     given = Forward(
         *(x, call.weight, call.bias, call.residual, anchor, *to_one_dtype(mean, variance), batches),
         *(*call.activation, call.eps, momentum, as_plain(call.mask), wants_backward),
-        *(not decomposes, key, token),
+        *(not decomposes, key, token, _VERSION),
     )
     y, saved, *updated = _dispatch(
         link, operators.decomposed_batch_norm if decomposes else operators.batch_norm, given
@@ -266,7 +268,7 @@ def forward(call: Call, wants_backward: bool) -> tuple[Tensor, Tensor]:
     return y, saved
 
 
-def differentiate(given: Backward, eps: float) -> list[Tensor | None]:
+def differentiate(given: Backward, eps: float, bias: Tensor | None) -> list[Tensor | None]:
     """Returns the gradients of x, weight, bias and the residual."""
     operator = torch.ops.syncbn.batch_norm_backward
     if torch.compiler.is_compiling() or has_no_values(given.grad_y):
@@ -276,8 +278,8 @@ def differentiate(given: Backward, eps: float) -> list[Tensor | None]:
         raise link.refusal(ValueError(NO_FORWARD_MODE))
     if not torch.is_grad_enabled():
         return only_wanted(_dispatch(link, operator, given), given)
-    kept, activation = _restore(given), _activation_of(given)
-    grads = second_order.backward(link, given.grad_y, kept, given.saved, activation, eps)
+    kept, activation = restore(given), _activation_of(given)
+    grads = second_order.backward(link, given.grad_y, kept, bias, given.saved, activation, eps)
     return only_wanted(grads, given)
 
 
@@ -285,19 +287,19 @@ def keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     given, (y, saved, *updated) = Forward(*inputs), output
     activation = _activation_of(given)
     dtype = next(each for each in (given.weight, given.bias, given.x) if each is not None).dtype
-    tensors = given.x, given.weight, given.bias, given.residual, given.mask, y
+    tensors = given.x, given.weight, given.residual, given.mask, y
     ctx.save_for_backward(*extension.choose_kept(activation, *tensors), saved)
     ctx.settings = activation, dtype, given.key, given.token
-    ctx.eps = given.eps
+    ctx.eps, ctx.bias = given.eps, given.bias
     ctx.mark_non_differentiable(saved, *updated)
 
 
 def recall(ctx: Any, grad_y: Tensor, *, transforms: bool) -> Backward:
-    (x, gate, weight, bias, mask, saved), (activation, dtype, key, token) = (
+    (x, gate, weight, mask, saved), (activation, dtype, key, token) = (
         ctx.saved_tensors,
         ctx.settings,
     )
-    tensors, wanted = (grad_y, x, gate, weight, bias, mask, saved), list(ctx.needs_input_grad[:4])
+    tensors, wanted = (grad_y, x, gate, weight, mask, saved), list(ctx.needs_input_grad[:4])
     return Backward(
         *tensors, activation.code, activation.negative_slope, dtype, wanted, transforms, key, token
     )
@@ -308,7 +310,8 @@ def for_all_inputs(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None,
 
 
 def differentiate_kept(ctx: Any, grad_y: Tensor, *_: object) -> tuple[Tensor | None, ...]:
-    return for_all_inputs(ctx, differentiate(recall(ctx, grad_y, transforms=True), ctx.eps))
+    given = recall(ctx, grad_y, transforms=True)
+    return for_all_inputs(ctx, differentiate(given, ctx.eps, ctx.bias))
 
 
 for _name, _real, _fake in (

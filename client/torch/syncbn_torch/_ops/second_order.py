@@ -11,7 +11,7 @@ from syncbn_torch._links.link import Link
 from syncbn_torch._links.names import Name
 
 from .activations import IDENTITY, Activation, input_gradient, is_a_relu
-from .call import ANCHOR, Kept, clear_padding, count_valid
+from .call import ANCHOR, Kept, Saved, clear_padding, count_valid, spread
 from .sums import add_up as add_up_over_ranks
 
 
@@ -27,21 +27,28 @@ class _AddUp(torch.autograd.Function):
         return _AddUp.apply(grad, ANCHOR, ctx.call), None, None
 
 
+def _with_graph(values: Tensor, parameter: Tensor | None) -> Tensor:
+    """Forward's values, in the place of a parameter that may have changed since."""
+    return values if parameter is None else values + (parameter - parameter.detach()).view(-1)
+
+
 def backward(
-    link: Link, grad_y: Tensor, kept: Kept, saved: Tensor, activation: Activation, eps: float
+    link: Link,
+    grad_y: Tensor,
+    kept: Kept,
+    bias: Tensor | None,
+    saved: Tensor,
+    activation: Activation,
+    eps: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the gradients of x, weight, bias and the residual. The statistics are worked out
     again, as functions of x."""
     link.connect()
     name = link.name_for_backward(saved.untyped_storage()).text
-    x, gate, weight, bias, mask = kept
-    shape = (-1,) + (1,) * (x.dim() - 2)
-    others = [0, *range(2, x.dim())]
-    wide = torch.promote_types(x.dtype, torch.float32)
-    near = clear_padding(x.to(wide) - saved[: x.shape[1]].to(wide).view(shape), mask)
-
-    def spread(factor: Tensor) -> Tensor:
-        return factor.to(wide).view(shape)
+    x, gate, weight, mask = kept
+    first, others = Saved.of(saved, x), [0, *range(2, x.dim())]
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    near = clear_padding(wide - spread(first.mean, wide), mask)
 
     def add_up(*terms: Tensor) -> tuple[Tensor, Tensor]:
         """This rank's sums, and the group's means."""
@@ -53,18 +60,18 @@ def backward(
     # The statistics have an exchange of their own, since an activation's derivative needs them.
     offset, square = add_up(near, near * near)[1]
     invstd = torch.rsqrt(square - offset * offset + eps)
-    gain = invstd if weight is None else invstd * weight.to(invstd)
-    centered = near - spread(offset)
-    dy = clear_padding(grad_y.to(wide), mask)
+    centered = near - spread(offset, wide)
+    dy = clear_padding(grad_y.to(wide.dtype), mask)
     gate = None if gate is None else clear_padding(gate.to(dy), mask)
     if gate is not None and is_a_relu(activation):
         dy = input_gradient(activation, gate, dy)
     elif activation != IDENTITY:
-        u = centered * spread(gain)
-        u = u if bias is None else u + spread(bias)
+        scale, shift = invstd * _with_graph(first.weight, weight), _with_graph(first.bias, bias)
+        u = centered * spread(scale, wide) + spread(shift, wide)
         dy = input_gradient(activation, u if gate is None else u + gate, dy)
 
     local, (mean_dy, mean_product) = add_up(dy, dy * centered)
     slope = mean_product * invstd * invstd
-    grad_x = (dy - spread(mean_dy) - centered * spread(slope)) * spread(gain)
+    gain = invstd if weight is None else invstd * weight.to(invstd)
+    grad_x = (dy - spread(mean_dy, wide) - centered * spread(slope, wide)) * spread(gain, wide)
     return clear_padding(grad_x, mask).to(x.dtype), local[1] * invstd, local[0], dy.to(x.dtype)

@@ -24,17 +24,48 @@ from syncbn_torch._links.names import UNNAMED
 from syncbn_torch._native import extension
 
 from . import checkpoint, decomposed, operators  # noqa: F401
-from .call import ANCHOR, Call, Kept, Running
+from .activations import IDENTITY, Activation, input_gradient, is_a_relu
+from .call import ANCHOR, Call, Kept, Running, Saved, clear_padding, finish, spread
+
+
+def _needs_the_norm(node: Any) -> bool:
+    """Whether the running backward pass wants any gradient besides the residual's."""
+    edges = node.next_functions
+    if len(node.needs_input_grad) != 4 or not node.needs_input_grad[3]:
+        return True
+    return any(source and autograd.will_run(source) for source, _ in edges[:-1])
+
+
+def _residual_gradient(
+    link: Link, given: operators.Backward, eps: float, bias: Tensor | None
+) -> Tensor:
+    """It needs no exchange, as when the layer is not fused."""
+    x, gate, weight, mask = operators.restore(given)
+    activation = Activation(given.activation, given.negative_slope)
+    grad = clear_padding(given.grad_y, mask)
+    if gate is None:
+        return grad
+    if not is_a_relu(activation):
+        first, wide = Saved.of(given.saved, x), x.detach().double()
+        y = (wide - spread(first.mean, wide)) * spread(first.invstd * first.weight, wide)
+        results = (y + spread(first.bias, wide)).to(x.dtype), given.saved
+        # It gets a node, for second derivatives.
+        call = Call(link, x, weight, bias, Running(None, None, None), eps, 0, True, IDENTITY)
+        call.mask = mask
+        gate = gate + extension.add_node(call, lambda *_: results, True, None)
+    return input_gradient(activation, clear_padding(gate, mask), grad)
 
 
 def _dispatch_backward(ctx: Any, grad_y: Tensor, kept: Sequence[Any]) -> tuple[Tensor | None, ...]:
-    link, saved, (code, slope), eps, dtype, is_direct = ctx.notes
+    link, saved, (code, slope), eps, bias, dtype, is_direct = ctx.notes
     saved = operators.as_tensor(saved) if is_direct else saved
     wanted = [*ctx.needs_input_grad, False][:4]
-    arguments = operators.Backward(
+    given = operators.Backward(
         grad_y, *Kept(*kept), saved, code, slope, dtype, wanted, True, link.key, None
     )
-    return *operators.differentiate(arguments, eps), None
+    if isinstance(ctx, torch.autograd.function.FunctionCtx) and not _needs_the_norm(ctx):
+        return None, None, None, _residual_gradient(link, given, eps, bias), None
+    return *operators.differentiate(given, eps, bias), None
 
 
 class _BatchNorm(torch.autograd.Function):
@@ -49,7 +80,9 @@ class _BatchNorm(torch.autograd.Function):
 
 
 extension.bind(
-    apply=autograd.speed_up(_BatchNorm, extension.make_apply), dispatch_backward=_dispatch_backward
+    apply=autograd.speed_up(_BatchNorm, extension.make_apply),
+    needs_the_norm=_needs_the_norm,
+    dispatch_backward=_dispatch_backward,
 )
 
 
@@ -58,7 +91,9 @@ def _run(call: Call, dispatch: Callable[[Call, bool], tuple[Tensor, Tensor]] | N
         return (dispatch or extension.forward)(call, False)[0]
     if operators.needs_gradient(call):
         return extension.add_node(call, dispatch, True, None)
-    cannot_ask = call.x.is_cuda and torch.cuda.is_current_stream_capturing()
+    if call.residual is not None and call.residual.requires_grad:
+        return finish(call, _run(replace(call, residual=None, activation=IDENTITY), dispatch))
+    cannot_ask = call.x.is_cuda and checkpoint.is_capturing()
     y = extension.add_node(call, dispatch, cannot_ask, ANCHOR)
     return y if cannot_ask or checkpoint.ask_once(call.link.backward_is_wanted) else y.detach()
 
