@@ -1,6 +1,8 @@
 """What frameworks see of a layer's class, and what they do to it."""
 
 import copy
+import functools
+import itertools
 import pickle
 
 import pytest
@@ -13,17 +15,25 @@ from torch.nn.parallel import DistributedDataParallel
 import syncbn_torch
 from oracle import assert_near, batches, compare_step, randomized, small_network, twins
 from ranks import alone, failure_of, on_ranks, run
-from syncbn_torch import SyncBatchNorm, convert_sync_batchnorm, revert_sync_batchnorm
+from syncbn_torch import SyncBatchNorm, SyncBNError, convert_sync_batchnorm, revert_sync_batchnorm
 
 TENSORS = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
 
 
-class AlsoInstanceNorm(nn.BatchNorm2d):
+class AlsoAnotherNorm(nn.BatchNorm2d):
     def forward(self, x):
-        images = x.reshape(1, -1, *x.shape[2:])
-        return super().forward(x) + functional.batch_norm(
-            images, None, None, training=True
-        ).view_as(x)
+        images = self.arrange(x)
+        weight = torch.ones(images.shape[1])
+        statistics = (weight * 0, weight * 1) if self.tracks else (None, None)
+        return super().forward(x) + functional.batch_norm(images, *statistics, training=True).sum()
+
+
+AS_CHANNELS = {
+    "instance norm": lambda x: x.reshape(1, -1, *x.shape[2:]),
+    "group norm": lambda x: x.view(1, len(x) * 2, -1),
+    "layer norm": lambda x: x.flatten(1)[None],
+    "layer norm, transposed": lambda x: x.transpose(0, 1).contiguous(),
+}
 
 
 class Ghost(nn.BatchNorm2d):
@@ -39,12 +49,76 @@ class Ghost(nn.BatchNorm2d):
         ).view_as(x)
 
 
-@pytest.mark.parametrize("images", [1, 2, 3])
 @on_ranks(2)
-def test_batch_norm_as_instance_norm_is_refused(rank, images):
-    layer = convert_sync_batchnorm(AlsoInstanceNorm(3))
-    layer.groups = images
-    failure_of(lambda: layer(torch.randn(images, 3, 2, 2)), "ARGUMENT", "call instance_norm")
+def test_batch_norm_with_the_images_as_channels_is_refused(rank):
+    for images, arrange, tracks in itertools.product((1, 2, 4), AS_CHANNELS.values(), (0, 1)):
+        layer = convert_sync_batchnorm(AlsoAnotherNorm(4))
+        layer.groups, layer.arrange, layer.tracks = images, arrange, tracks
+        step = functools.partial(layer, torch.randn(images, 4, 2, 2))
+        failure_of(step, "ARGUMENT", "call instance_norm")
+        syncbn_torch.reset()
+
+
+class Flattens(nn.BatchNorm2d):
+    def forward(self, x):
+        rows = x.permute(0, 2, 3, 1).reshape(-1, self.num_features)
+        return (super().forward(rows.T[None, ..., None])[0, ..., 0].T).reshape(len(x), -1)
+
+
+class Switchable(nn.BatchNorm2d):
+    def __init__(self, channels):
+        super().__init__(channels, affine=False)
+        self.norms, self.choice = nn.ModuleList(nn.BatchNorm2d(channels) for _ in range(2)), 0
+
+    def forward(self, x):
+        return self.norms[self.choice](x)
+
+
+class ReturnsEarly(nn.BatchNorm2d):
+    instead = None
+
+    def forward(self, x):
+        if self.instead:
+            return self.instead(self, x)
+        return x if x.numel() == 0 else super().forward(x)
+
+
+@on_ranks(2)
+def test_a_subclass_may_reshape_or_choose_among_its_norms(rank):
+    layer, plain = twins(randomized(Flattens(3, track_running_stats=False)).double())
+    compare_step(layer, plain, batches([1, 3], 3, 2, 2))
+    layer, plain = twins(randomized(Switchable(3)).double())
+    for layer.choice in (0, 1):
+        plain.choice = layer.choice
+        compare_step(layer, plain, batches([2, 3], 3, 2, 2))
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@on_ranks(2)
+def test_a_subclass_may_return_early_and_an_empty_rank_then_counts_as_empty(rank, fuse):
+    model, plain = twins(nn.Sequential(randomized(ReturnsEarly(3)), nn.ReLU()).double())
+    convert_sync_batchnorm(model, fuse=fuse)
+    for counts in ([2, 3], [0, 3], [2, 0]):
+        compare_step(model, plain, batches(counts, 3, 2, 2))
+    model.zero_grad(), plain.zero_grad()
+    compare_step(model, plain, batches([2, 3], 3, 2, 2))
+    apart = (
+        lambda _, x: x,
+        lambda _, x: (2 * x.clone()).relu_(),
+        lambda m, x: x * m.bias.view(3, 1, 1),
+    )
+    for model[0].instead in apart:
+        plain[0].instead = model[0].instead
+        compare_step(model, plain, batches([2, 3], 3, 2, 2))
+    mixing = (
+        lambda _, x: x.sub_(x.mean(0)),
+        lambda _, x: x / x.square().sum(),
+        lambda _, x: functional.layer_norm(x, x.shape),
+        lambda _, x: torch.as_tensor(x.tolist()).relu(),
+    )
+    for model[0].instead in mixing:
+        with pytest.raises(SyncBNError, match="normalizes without calling batch_norm"):
+            model(torch.randn(2, 3, 2, 2).double())
 
 
 @on_ranks(2)

@@ -260,6 +260,17 @@ def test_each_call_is_repeated_with_its_own_mask_however_many_blocks_follow(rank
     assert_near(found, gradient(*[lambda function, x: function(x)] * 2), 1e-11)
 
 
+@on_ranks(2)
+def test_a_layer_takes_the_mask_to_which_the_others_broadcast(rank):
+    model, plain = twins(randomized(nn.BatchNorm1d(CHANNELS)).double())
+    for order in itertools.permutations(range(3)):
+        frames, pooled = padded_batches(LENGTHS), padded_batches([[1, 1, 0], [1, 1]], width=1)
+        masks = frames[rank][1], pooled[rank][1], torch.ones(1, 1, dtype=torch.bool)
+        with masked(*(masks[place] for place in order)):
+            for parts in (frames, pooled):
+                check_step(model, plain, parts, lambda x, _: model(x))
+
+
 @alone
 def test_a_block_offers_masks_by_shape_and_holds_for_its_own_thread():
     layer = SyncBatchNorm(CHANNELS).eval()
@@ -287,7 +298,8 @@ def test_a_mask_that_does_not_fit_fails_every_rank_by_name(rank):
 
     cases = {
         r"needs one mask of \(2, 2, 5\), and none fits: \(2, 5\)": lambda: in_a_block(good[0]),
-        "several fit": lambda: in_a_block(good, good[:1]),
+        "several fit equally well": lambda: in_a_block(good[:, :1], good[:1]),
+        r"equally well: \(2, 2, 5\) and \(2, 2, 5\)": lambda: in_a_block(good, ~good),
         r"none fits: \(2, 2, 4\)": lambda: model[0](x, mask=good[..., :4]),
         "torch.bool.*it is torch.int64": lambda: model[0](x, mask=good.long()),
     }

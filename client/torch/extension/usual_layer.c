@@ -1,6 +1,7 @@
 #include "client/torch/extension/usual_layer.h"
 
 #include "client/torch/extension/node.h"
+#include "client/torch/extension/tensor.h"
 
 static PyObject *find(PyObject *dictionary, PyObject *name)
 {
@@ -26,14 +27,37 @@ static bool find_attributes(PyObject *state, PyObject *fields[FIELDS])
     return tracks && PyBool_Check(tracks) && !find(state, names._is_replica);
 }
 
+static bool is_dense(const struct tensor *x, bool channels_last)
+{
+    int64_t stride = channels_last ? x->sizes[1] : 1;
+    for (int dim = x->dims - 1; dim >= 0; dim--) {
+        bool is_innermost = channels_last && dim == 1;
+        if (x->strides[dim] != (is_innermost ? 1 : stride))
+            return false;
+        stride *= is_innermost ? 1 : x->sizes[dim];
+    }
+    return true;
+}
+
+/* Whether layout.py would leave it as it is, on any device. */
+static bool has_usual_strides(const struct tensor *x)
+{
+    if (x->dims < 2 || x->dims > SYNCBN_MAX_DIMS)
+        return false;
+    return is_dense(x, false) ||
+           ((x->dims == 4 || x->dims == 5) && is_dense(x, true) && contiguous_length(x) < 0);
+}
+
 /* Returns NULL with no exception if the call is not a usual one. */
 static PyObject *run(PyObject *layer, struct node_call *call)
 {
     PyObject **fields = call->fields;
     bool is_plain, may_skip, is_watched, has_graph;
+    struct tensor x;
     if (!take_bool(CALL(bound.has_no_properties, Py_TYPE(layer)), &is_plain) || !is_plain ||
         !take_bool(PyObject_GetAttr(fields[LINK], names.run_skipping), &may_skip) || may_skip ||
-        !find_watchers(&is_watched) || is_watched ||
+        !find_watchers(&is_watched) || is_watched || !read_tensor(fields[X], &x) || !x.object ||
+        !has_usual_strides(&x) ||
         !take_bool(PyObject_CallObject(bound.is_grad_enabled, NULL), &has_graph))
         return NULL;
     if (!has_graph)

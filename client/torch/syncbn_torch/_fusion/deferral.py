@@ -17,6 +17,7 @@ from torch.nn import Module
 
 from syncbn_torch._compat.calls import only_calls_forward
 from syncbn_torch._layers.route import are_alike
+from syncbn_torch._ops import layout
 from syncbn_torch._ops.activations import IDENTITY, LEAKY_RELU, RELU, Activation, is_a_relu
 
 from . import guards, source
@@ -132,7 +133,10 @@ class Pass:
         residual = self.unwrap(other)
         # A sum is laid out as its first operand is.
         is_fit = type(residual) is Tensor and are_alike(norm.x, residual)
-        if not is_fit or (norm is right and norm.x.stride() != residual.stride()):
+        if not is_fit or (
+            norm is right
+            and not (norm.x.stride() == residual.stride() and layout.is_kept(residual))
+        ):
             return NotImplemented
         norm.residual, norm.owns_residual = residual, is_private
         return norm

@@ -46,7 +46,7 @@ def _defer_layer(serves_installed: bool, pass_: Pass, args: Any, kwargs: Any) ->
         return NotImplemented
     if catcher is None:
         return pass_.defer(route.run_layer, layer, x)
-    catcher.has_normalized = True
+    catcher.history.note_norm()
     return pass_.defer(partial(catcher.unwatched, route.run_layer), layer, x)
 
 

@@ -12,7 +12,7 @@ from syncbn_torch._compat.modules import IS_REPLICA
 from syncbn_torch._errors import BadInput
 from syncbn_torch._links.link import Layer
 from syncbn_torch._native.extension import run_usual_layer
-from syncbn_torch._ops import checkpoint, local, replicas, synchronized
+from syncbn_torch._ops import checkpoint, layout, local, replicas, synchronized
 from syncbn_torch._ops.activations import IDENTITY, RELU, Activation, activate
 from syncbn_torch._ops.call import Call, call_of
 from syncbn_torch._uneven import masks
@@ -32,6 +32,9 @@ def synchronizes(layer: Layer) -> bool:
 def run(layer: Layer, call: Call) -> Tensor:
     """Chooses the executor."""
     checkpoint.undo_second_update(layer)
+    # With apex's option, the input's own layout is the one that is wanted.
+    if not layer._syncbn_channel_last:
+        call.x = layout.arrange(call)
     if not (call.training and synchronizes(layer)):
         return local.run(_name_of(layer) if call.mask is not None else "", call)
     if IS_REPLICA in layer.__dict__:

@@ -21,11 +21,11 @@ from syncbn_torch._errors import SyncBNError
 from syncbn_torch._links.link import LINK, Layer
 from syncbn_torch._ops import checkpoint
 from syncbn_torch._ops.activations import IDENTITY
-from syncbn_torch._ops.call import Call, Running
+from syncbn_torch._ops.call import Call, Running, call_of
 
 from . import route
+from .history import History
 
-_RESHAPES = (Tensor.view, Tensor.reshape, torch.reshape, Tensor.flatten, Tensor.unsqueeze)
 # Those of torch.batch_norm, which has another order than the functional one.
 _ARGUMENTS = "input weight bias running_mean running_var training momentum eps".split()
 _UNCAUGHT = (torch.native_batch_norm, torch.ops.aten.batch_norm, torch.ops.aten.native_batch_norm)
@@ -40,41 +40,40 @@ class Catcher(TorchFunctionMode):
         self, layer: Layer, input: object, mask: Tensor | None, offered: tuple[Tensor, ...]
     ) -> None:
         super().__init__()
-        self.layer, self.input, self.mask, self.offered = layer, input, mask, offered
+        self.layer, self.mask, self.offered = layer, mask, offered
+        self.history = History(layer, input)
         self.counted: Tensor | None = None
-        self.has_normalized = self.has_reshaped = self.is_paused = False
+        self.is_paused = False
 
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if self.is_paused:
-            pass
-        elif func is functional.batch_norm or func is torch.batch_norm:
+            return func(*args, **kwargs)
+        if func is functional.batch_norm or func is torch.batch_norm:
             return route.run(self.layer, self.read(func, args, kwargs))
-        elif func in _UNCAUGHT:
+        if func in _UNCAUGHT:
             message = f"its forward calls {func.__name__}; call torch.nn.functional.batch_norm"
             raise route.refusal(self.layer, ValueError(message))
-        elif func in _RESHAPES:
-            self.has_reshaped = True
-        elif (
-            func is Tensor.add_
-            and not is_dynamo_compiling()
-            and args[0] is self.layer.num_batches_tracked
-        ):
+        counts = func is Tensor.add_ and not is_dynamo_compiling()
+        if counts and args[0] is self.layer.num_batches_tracked:
             self.counted = args[0]
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        self.history.note(func, (*args, *kwargs.values()), result)
+        return result
 
     def read(self, func: object, args: Any, kwargs: dict[str, Any]) -> Call:
         if func is torch.batch_norm:
             args, kwargs = (), dict(zip(_ARGUMENTS, args), **kwargs)
         call = self._make_call(*args, **kwargs)
-        self.has_normalized = True
-        if call.training and self._has_images_as_channels(call) and route.synchronizes(self.layer):
+        self.history.note_norm()
+        mixes = call.training and self.history.may_have_images_as_channels(call)
+        if mixes and route.synchronizes(self.layer):
             message = (
-                "its forward calls batch_norm on one image with the channels of all, which would "
-                "mix the ranks' images; call instance_norm there, or pass the layer's own "
-                "running statistics"
+                "its forward gives batch_norm the images as channels, which would mix the ranks' "
+                "images; call instance_norm or group_norm there, or pass the layer's own weight "
+                "or running statistics"
             )
             raise route.refusal(self.layer, ValueError(message))
         return call
@@ -97,19 +96,6 @@ class Catcher(TorchFunctionMode):
             call.mask = route.choose_mask(self.layer, input, self.mask, self.offered)
         return call
 
-    def _has_images_as_channels(self, call: Call) -> bool:
-        """Instance norm is batch norm on (1, N C, ...). Ghost batch norm has that shape too with N
-        splits, but its own running statistics show that its channels do not depend on the batch."""
-        x, mean = call.x, call.running.mean
-        if x is self.input or not isinstance(self.input, Tensor) or x.shape[0] != 1:
-            return False
-        images = self.input.shape[0]
-        return (
-            x.shape[1] == images * self.layer.num_features
-            and (images > 1 or self.has_reshaped)
-            and (mean is None or (images > 1 and mean is not self.layer.running_mean))
-        )
-
     def uncount(self) -> None:
         """The forward has counted the batch before it failed."""
         if self.counted is not None:
@@ -118,7 +104,8 @@ class Catcher(TorchFunctionMode):
 
     def unwatched(self, function: Callable[..., Tensor], *args: object) -> Tensor:
         """Runs the package's own code, inside the forward or after it has returned."""
-        self.has_normalized = self.is_paused = True
+        self.history.note_norm()
+        self.is_paused = True
         # A mode costs time in each of PyTorch's functions, even if it does nothing.
         leaves = not is_dynamo_compiling() and dispatcher.function_modes()[-1:] == [self]
         if leaves:
@@ -134,20 +121,30 @@ class Catcher(TorchFunctionMode):
                 self.__enter__()  # type: ignore[no-untyped-call]
 
     def watch(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-        layer = self.layer
         try:
             with self:
                 result = function(*args, **kwargs)
         except SyncBNError:
             self.uncount()
             raise
-        if not self.has_normalized and not _holds_a_norm(layer):
-            message = (
-                f'layer "{layer._syncbn.path}" ({type(layer).__name__}) normalizes without calling '
-                "batch_norm, so it cannot be synchronized or masked"
-            )
-            raise SyncBNError(message)
-        return result
+        if self.history.has_normalized or _holds_a_norm(self.layer):
+            return result
+        return self._after_returning_early(result)
+
+    def _after_returning_early(self, result: object) -> object:
+        layer, history = self.layer, self.history
+        if history.has_looked_at_empty_input() and isinstance(result, Tensor):
+            assert isinstance(history.input, Tensor)
+            call = call_of(layer, history.input.reshape(0, layer.num_features))
+            self.uncount()
+            return result + route.run(layer, call).sum()
+        if history.keeps_images_apart(result):
+            return result
+        message = (
+            f'layer "{layer._syncbn.path}" ({type(layer).__name__}) normalizes without calling '
+            "batch_norm, so it cannot be synchronized or masked"
+        )
+        raise SyncBNError(message)
 
 
 def _holds_a_norm(layer: nn.Module) -> bool:

@@ -38,8 +38,9 @@ class masked:
     """Inside this block, each layer takes the one of `masks` that fits its input.
 
     A mask fits if it has the input's dimensions without the channels, each with the input's size or
-    with 1. A layer that none fits, or several, raises an error. With no masks, the block turns an
-    outer one off. It holds for the thread that enters it.
+    with 1. Of several, it takes the one to which the others broadcast. If there is no such mask, it
+    raises an error. With no masks, the block turns an outer one off. It holds for the thread that
+    enters it.
     """
 
     def __init__(self, *masks: Tensor) -> None:
@@ -123,14 +124,15 @@ def _choose(
         for mask in masks
         if _broadcasts(mask, shape) and (may_lack_dims or mask.dim() == len(shape))
     ]
-    if len(fitting) != 1:
+    finest = [mask for mask in fitting if all(_broadcasts(each, mask.shape) for each in fitting)]
+    if len(finest) != 1:
         offered = " and ".join(str(tuple(mask.shape)) for mask in fitting or masks)
         message = (
             f"its input {tuple(x.shape)} needs one mask of {shape}, and "
-            f"{'several fit' if fitting else 'none fits'}: {offered}"
+            f"{'several fit equally well' if fitting else 'none fits'}: {offered}"
         )
         raise ValueError(message)
-    return fitting[0].expand(shape)
+    return finest[0].expand(shape)
 
 
 def fit(x: Tensor, given: Tensor | None, masks: tuple[Tensor, ...]) -> Tensor:
