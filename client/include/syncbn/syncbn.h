@@ -77,6 +77,11 @@ typedef struct {
  * that with SYNCBN_TIMEOUT if the variable is set. */
 syncbn_status syncbn_default_timeout(double *seconds);
 
+/* Looks for mistakes in the environment. Fails if SYNCBN_TIMEOUT, SYNCBN_CUDA_EXCHANGE or one of
+ * the PyTorch package's variables has a bad value. In any case it writes to `warning`, unless that
+ * is NULL, which variables are unknown and which were likely meant, or "". */
+syncbn_status syncbn_check_variables(char *warning, size_t size);
+
 /* Names the CPU kernels that SYNCBN_CPU or the processor selects, and gives the CUDA release that
  * the GPU kernels were built with, such as 12090, or 0 if there are none. Either place may be NULL.
  */
