@@ -17,6 +17,11 @@ struct settings {
     char **command;  /* the arguments */
 };
 
+static inline bool is_socket_named(const struct settings *settings)
+{
+    return settings->socket || sbn_variable("SYNCBN_SOCKET");
+}
+
 static inline uint64_t command_deadline(const struct settings *settings)
 {
     return sbn_now() + (uint64_t)(settings->timeout * (double)SBN_SECOND);

@@ -46,12 +46,29 @@ static void perform(struct check_run *check_run, struct settings settings)
     check_finish(check_run, &settings, command_deadline(&settings));
 }
 
+/* A PyTorch job that cannot use the service starts its own daemon. Returns whether that works. */
+static bool try_without_service(struct check_run *service, struct settings settings)
+{
+    struct check_run own = *service;
+    settings.is_private = true;
+    own.run = check_private_exchange;
+    perform(&own, settings);
+    if (classify(&own.result) != OK)
+        return false;
+    service->result.finding.status = SBN_OK;
+    sbn_error_append(&service->result.finding,
+                     "; until the service is fixed, only PyTorch jobs will work, as they start "
+                     "private daemons");
+    return true;
+}
+
 int command_doctor(const struct settings *settings)
 {
     static const char files[] = "see whether the machine is overloaded or a file system hangs";
     struct settings found = *settings;
     found.is_private = job_needs_private_daemon(settings, &(struct sbn_error){0});
     struct check_run runs[] = {
+        {.name = "settings", .run = check_variables, .if_stuck = files},
         {.name = "daemon", .run = check_job_daemon, .if_stuck = found.is_private ? files : NULL},
         {.name = "cpu", .run = check_cpu_kernels, .if_stuck = files},
         {.name = "gpu",
@@ -67,6 +84,9 @@ int command_doctor(const struct settings *settings)
     json_t *checks = json_object();
     for (struct check_run *check_run = runs; check_run < runs + COUNT_OF(runs); check_run++) {
         perform(check_run, found);
+        if (check_run->run == check_job_daemon && classify(&check_run->result) == FAILED &&
+            !found.is_private && !is_socket_named(&found))
+            found.is_private = try_without_service(check_run, found);
         enum outcome outcome = classify(&check_run->result);
         worst = MAX(worst, outcome);
         /* A layer needs a daemon, whose failure is to be told only once. */

@@ -5,13 +5,20 @@
 #include "daemon/syncbnctl/query.h"
 #include "proto/cuda_driver.h"
 
+#include <fnmatch.h>
 #include <syncbn/syncbn.h>
 
 enum { CU_STUB_LIBRARY = 34, CU_NO_DEVICE = 100 };
 
-static bool is_socket_named(const struct settings *settings)
+bool check_variables(const struct settings *settings, struct sbn_error *finding)
 {
-    return settings->socket || sbn_variable("SYNCBN_SOCKET");
+    char unknown[SBN_TEXT_MAX];
+    if (!library_succeeded(syncbn_check_variables(unknown, sizeof unknown), finding)) {
+        sbn_error_append(finding, "%s%s", *unknown ? ". " : "", unknown);
+        return false;
+    }
+    sbn_error_set(finding, SBN_OK, "%s", *unknown ? unknown : "no SYNCBN_ variable is unknown");
+    return !*unknown;
 }
 
 bool job_needs_private_daemon(const struct settings *settings, struct sbn_error *why)
@@ -57,10 +64,26 @@ static bool through_daemon(check *run, const struct settings *settings, struct s
     return is_well;
 }
 
+bool check_private_exchange(const struct settings *settings, struct sbn_error *finding)
+{
+    return through_daemon(check_exchange, settings, finding);
+}
+
+/* A job's variables do not reach a daemon that is running already. */
+static void append_ignored_variables(struct sbn_error *finding)
+{
+    static const char *const names[] = {"SYNCBN_WORKER_CPUS", "SYNCBN_WORKER_SANDBOX",
+                                        "SYNCBN_LOG_LEVEL"};
+    for (int i = 0; i < COUNT_OF(names); i++)
+        if (sbn_variable(names[i]))
+            sbn_error_append(finding, "; it has its own settings, and ignores a job's %s",
+                             names[i]);
+}
+
 static bool check_private_daemon(const struct settings *settings, struct sbn_error *finding)
 {
     struct sbn_error why;
-    if (!through_daemon(check_exchange, settings, finding))
+    if (!check_private_exchange(settings, finding))
         return false;
     sbn_error_set(finding, SBN_OK, "a private daemon started, and an exchange worked");
     if (daemon_is_expected(SBN_DEFAULT_SOCKET) && job_needs_private_daemon(settings, &why)) {
@@ -89,6 +112,7 @@ bool check_job_daemon(const struct settings *settings, struct sbn_error *finding
                   sbn_socket_path(settings->socket));
     if (!is_well)
         sbn_error_append(finding, ", but %s", concern.text);
+    append_ignored_variables(finding);
     return is_well;
 }
 
@@ -125,6 +149,14 @@ static bool explain_no_gpu(const struct sbn_cuda_driver *cuda, const struct sbn_
 {
     int result = cuda->init ? cuda->init(0) : CU_STUB_LIBRARY;
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    /* A list of GPUs starts with an index or a UUID. Anything else is how people ask for none. */
+    if (visible && fnmatch("*( )@([0-9]|GPU-|MIG-)*", visible, FNM_EXTMATCH) != 0) {
+        sbn_error_set(finding, SBN_OK,
+                      "CUDA_VISIBLE_DEVICES is \"%s\" and leaves no GPU, which is fine for "
+                      "training on the CPU",
+                      visible);
+        return true;
+    }
     if (cause->status && result != CU_STUB_LIBRARY && result != CU_NO_DEVICE) {
         sbn_error_set(finding, SBN_ERR_CUDA,
                       "%s; see whether nvidia-smi works, and update or reload the driver",
@@ -133,19 +165,24 @@ static bool explain_no_gpu(const struct sbn_cuda_driver *cuda, const struct sbn_
     }
     if (visible && result != CU_STUB_LIBRARY) {
         sbn_error_set(finding, SBN_OK,
-                      "CUDA_VISIBLE_DEVICES is \"%s\" and leaves no GPU, which is fine for "
-                      "training on the CPU",
+                      "CUDA_VISIBLE_DEVICES is \"%s\", but the driver has no such GPU, so only the "
+                      "CPU can be used; choose from `nvidia-smi -L`, or unset it",
                       visible);
     } else if (has_nvidia_gpu()) {
         sbn_error_set(finding, SBN_OK,
                       "this machine has an NVIDIA GPU, but only the CPU can be used (%s); install "
                       "the driver, or give the container or the job access to the GPU",
                       cause->status ? cause->text : "the driver lists none");
-        return false;
+    } else if (find_other_accelerator()) {
+        sbn_error_set(finding, SBN_OK,
+                      "this machine has %s, which syncbn does not support; use PyTorch's own "
+                      "SyncBatchNorm there, or train on the CPU",
+                      find_other_accelerator());
     } else {
         sbn_error_set(finding, SBN_OK, "there is no GPU, which is fine for training on the CPU");
+        return true;
     }
-    return true;
+    return false;
 }
 
 bool check_gpu_kernels(const struct settings *settings, struct sbn_error *finding)

@@ -6,6 +6,12 @@
 /* True if no socket is named and the service does not answer, and then `why` is set. */
 bool job_needs_private_daemon(const struct settings *settings, struct sbn_error *why);
 
+/* The names and values of syncbn's variables. The daemon and the kernels check their own. */
+bool check_variables(const struct settings *settings, struct sbn_error *finding);
+
+/* With settings->is_private. */
+bool check_private_exchange(const struct settings *settings, struct sbn_error *finding);
+
 /* An exchange through the daemon that a job would use. */
 bool check_job_daemon(const struct settings *settings, struct sbn_error *finding);
 

@@ -3,9 +3,11 @@
 #include "proto/segment_file.h"
 
 #include <dlfcn.h>
+#include <fnmatch.h>
 #include <glob.h>
 #include <linux/seccomp.h>
 #include <math.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
@@ -51,11 +53,61 @@ bool has_nvidia_gpu(void)
     return count_paths("/sys/bus/pci/devices/*", is_nvidia_gpu) > 0;
 }
 
-static rlim_t soft_limit(int resource)
+const char *find_other_accelerator(void)
+{
+    if (access("/dev/kfd", R_OK | W_OK) == 0)
+        return "an AMD GPU";
+    if (count_paths("/sys/bus/pci/drivers/habanalabs/*:*", NULL) > 0)
+        return "an Intel Gaudi";
+    return NULL;
+}
+
+static struct rlimit limit_of(int resource)
 {
     struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
     getrlimit(resource, &limit);
-    return limit.rlim_cur;
+    return limit;
+}
+
+/* How to reach `enough`. Only root can raise a hard limit. */
+static const char *who_can_raise(struct rlimit limit, rlim_t enough)
+{
+    return limit.rlim_max < enough ? ", once the administrator or the container allows that" : "";
+}
+
+/* CAP_IPC_LOCK, which a worker keeps, lifts the limit. This touches no memory. */
+static bool can_lock(size_t size)
+{
+    void *memory = mmap(NULL, size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    bool can = memory != MAP_FAILED && syscall(SYS_mlock2, memory, size, MLOCK_ONFAULT) == 0;
+    if (memory != MAP_FAILED)
+        munmap(memory, size);
+    return can;
+}
+
+/* The lowest limit that `read` finds in this process's control group and those above it, in either
+ * version of cgroups. */
+static double cgroup_limit(const char *controller, double (*read)(const char *folder))
+{
+    double lowest = INFINITY;
+    FILE *file = fopen("/proc/self/cgroup", "re");
+    for (char line[PATH_MAX], *group; file && (group = fgets(line, sizeof line, file));) {
+        strsep(&group, ":");
+        const char *controllers = strsep(&group, ":");
+        if (!group || (*controllers && !strstr(controllers, controller)))
+            continue;
+        char folder[2 * PATH_MAX];
+        int root = snprintf(folder, PATH_MAX, "/sys/fs/cgroup/%s", controllers);
+        snprintf(folder + root, PATH_MAX, "%.*s/", (int)strcspn(group, "\n"), group);
+        for (char *end; (end = strrchr(folder + root, '/'));) {
+            *end = '\0';
+            double limit = read(folder);
+            lowest = limit > 0 ? fmin(lowest, limit) : lowest;
+        }
+    }
+    if (file)
+        fclose(file);
+    return lowest;
 }
 
 static bool is_active_port(const char *port)
@@ -78,10 +130,10 @@ static bool append_rdma_obstacles(struct sbn_error *finding)
     if (count_paths("/dev/infiniband/uverbs*", is_usable_device) == 0)
         sbn_error_append(finding, "; this user cannot open /dev/infiniband/uverbs*, so load "
                                   "ib_uverbs, or give the container those devices");
-    rlim_t locked = soft_limit(RLIMIT_MEMLOCK);
-    if (locked < ENOUGH_LOCKED_BYTES)
-        sbn_error_append(finding, "; only %d KiB can be locked, so run `ulimit -l unlimited`",
-                         (int)(locked >> 10));
+    struct rlimit locked = limit_of(RLIMIT_MEMLOCK);
+    if (locked.rlim_cur < ENOUGH_LOCKED_BYTES && !can_lock(ENOUGH_LOCKED_BYTES))
+        sbn_error_append(finding, "; only %d KiB can be locked, so run `ulimit -l unlimited`%s",
+                         (int)(locked.rlim_cur >> 10), who_can_raise(locked, RLIM_INFINITY));
     return strlen(finding->text) == before;
 }
 
@@ -100,6 +152,12 @@ bool check_fabric(const struct settings *settings, struct sbn_error *finding)
     const char *disabled = settings->is_private ? sbn_variable("NCCL_IB_DISABLE") : NULL;
     if (disabled && strtol(disabled, NULL, 0) != 0) {
         sbn_error_set(finding, SBN_OK, "NCCL_IB_DISABLE is set, so nodes exchange over TCP");
+        return true;
+    }
+    const char *transports = settings->is_private ? sbn_variable("UCX_TLS") : NULL;
+    if (transports &&
+        fnmatch("*(@(tcp|self|sm|shm|cuda*([a-z_]))?(,))", transports, FNM_EXTMATCH) == 0) {
+        sbn_error_set(finding, SBN_OK, "UCX_TLS is %s, so nodes exchange over TCP", transports);
         return true;
     }
     bool is_well = active > 0 || ports == 0;
@@ -123,8 +181,13 @@ bool check_fabric(const struct settings *settings, struct sbn_error *finding)
 
 bool check_sandbox(const struct settings *settings, struct sbn_error *finding)
 {
+    if (is_socket_named(settings)) {
+        sbn_error_set(finding, SBN_OK, "the named daemon confines its own workers");
+        return true;
+    }
     const char *mode = settings->is_private ? sbn_variable("SYNCBN_WORKER_SANDBOX") : NULL;
-    if (mode && strcasecmp(mode, "on") != 0) {
+    /* The daemon's check has told of a value that means nothing. */
+    if (mode && (strcasecmp(mode, "off") == 0 || strcasecmp(mode, "log") == 0)) {
         sbn_error_set(finding, SBN_OK,
                       "SYNCBN_WORKER_SANDBOX is \"%s\"; unset it to confine the workers", mode);
         return false;
@@ -149,16 +212,22 @@ bool check_sandbox(const struct settings *settings, struct sbn_error *finding)
 static bool append_limit(struct sbn_error *finding, const char *name, int resource, int enough,
                          char option)
 {
-    rlim_t limit = soft_limit(resource);
+    rlim_t limit = limit_of(resource).rlim_cur;
     if (limit == RLIM_INFINITY)
         sbn_error_append(finding, "%s unlimited, ", name);
     else
         sbn_error_append(finding, "%s %llu", name, (unsigned long long)limit);
     if (limit < (rlim_t)enough)
-        sbn_error_append(finding, " (raise it to %d with ulimit -%c)", enough, option);
+        sbn_error_append(finding, " (raise it to %d with ulimit -%c%s)", enough, option,
+                         who_can_raise(limit_of(resource), enough));
     if (limit != RLIM_INFINITY)
         sbn_error_append(finding, ", ");
     return limit >= (rlim_t)enough;
+}
+
+static double read_most_tasks(const char *folder)
+{
+    return strtod(first_line(folder, "pids.max"), NULL);
 }
 
 bool check_limits(const struct settings *settings, struct sbn_error *finding)
@@ -169,26 +238,24 @@ bool check_limits(const struct settings *settings, struct sbn_error *finding)
     close(segment);
     bool has_files = append_limit(finding, "open files", RLIMIT_NOFILE, ENOUGH_FILES, 'n');
     bool has_processes = append_limit(finding, "processes", RLIMIT_NPROC, ENOUGH_PROCESSES, 'u');
+    double tasks = cgroup_limit("pids", read_most_tasks);
+    if (tasks < ENOUGH_PROCESSES)
+        sbn_error_append(finding,
+                         "tasks %.0f (raise the container's or the job's pids.max to %d), ", tasks,
+                         ENOUGH_PROCESSES);
     sbn_error_append(finding, "file size sufficient");
-    return has_files && has_processes;
+    return has_files && has_processes && tasks >= ENOUGH_PROCESSES;
 }
 
-/* The lowest quota of this process's control group and those above it, in cores. */
-static double cpu_quota(void)
+/* In cores. */
+static double read_cpu_quota(const char *folder)
 {
-    static const char root[] = "/sys/fs/cgroup";
-    const char *group = first_line("/proc/self", "cgroup");
-    char folder[PATH_MAX + sizeof root];
-    snprintf(folder, sizeof folder, "%s%s/", root, strncmp(group, "0::", 3) == 0 ? group + 3 : "");
-    double cores = INFINITY;
-    for (char *end; (end = strrchr(folder + strlen(root), '/'));) {
-        *end = '\0';
-        char *period;
-        double quota = strtod(first_line(folder, "cpu.max"), &period);
-        if (quota > 0)
-            cores = fmin(cores, quota / strtod(period, NULL));
-    }
-    return cores;
+    char *period;
+    double quota = strtod(first_line(folder, "cpu.max"), &period);
+    if (quota > 0)
+        return quota / strtod(period, NULL);
+    quota = strtod(first_line(folder, "cpu.cfs_quota_us"), NULL);
+    return quota > 0 ? quota / strtod(first_line(folder, "cpu.cfs_period_us"), NULL) : 0;
 }
 
 struct ticks {
@@ -226,7 +293,7 @@ bool check_cores(const struct settings *settings, struct sbn_error *finding)
         sbn_sleep((uint64_t)(fmin(0.2, settings->timeout / 4) * (double)SBN_SECOND));
     struct ticks after = count_ticks(&cpus);
     int count = CPU_COUNT(&cpus);
-    double quota = cpu_quota(), idle = count;
+    double quota = cgroup_limit("cpu", read_cpu_quota), idle = count;
     sbn_error_set(finding, SBN_OK, "%d allowed", count);
     /* Some sandboxes count no ticks. */
     if (after.all > before.all) {

@@ -6,6 +6,9 @@
 /* On the PCI bus, whatever the state of its driver. */
 bool has_nvidia_gpu(void);
 
+/* Such as "an AMD GPU", or NULL. */
+const char *find_other_accelerator(void);
+
 /* Whatever is wrong here is only a concern, since groups fall back to TCP. */
 bool check_fabric(const struct settings *settings, struct sbn_error *finding);
 

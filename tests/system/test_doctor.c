@@ -35,15 +35,21 @@ static const char bare_machine[] =
 #define WITHOUT(call) TEXT("wrapper=\"$self without %d\";", call)
 
 /* `staging` is shell commands that change the bare machine. */
-static const struct outcome *run_doctor(const char *staging, const char *options)
+static const struct outcome *run_doctor_in(const char *namespaces, const char *staging,
+                                           const char *options)
 {
-    if (RUN("unshare", "-Urm", "mount", "-t", "tmpfs", "none", "/sys")->status != 0)
+    if (RUN("unshare", namespaces, "mount", "-t", "tmpfs", "none", "/sys")->status != 0)
         SKIP("this user may not make a mount namespace");
     char script[2048];
     format_text(script, sizeof script, "%s %s $wrapper \"$control\" doctor %s", bare_machine,
                 staging, options);
-    return RUN("unshare", "-Urm", "bash", "-ec", script, "bash", built("."), test_daemon.socket,
+    return RUN("unshare", namespaces, "bash", "-ec", script, "bash", built("."), test_daemon.socket,
                built("tests/system-doctor"));
+}
+
+static const struct outcome *run_doctor(const char *staging, const char *options)
+{
+    return run_doctor_in("-Urm", staging, options);
 }
 
 static json_t *report;
@@ -111,6 +117,29 @@ static void it_tries_the_daemon_that_a_job_would_use(void **state)
                    "a private daemon started", "jobs cannot use the service");
 }
 
+static void a_broken_service_leaves_private_daemons(void **state)
+{
+    freeze(test_daemon.pid);
+    EXPECT_TEXT(diagnose(SERVICE, "--timeout 2", "daemon", "warning"), "/run/syncbn/syncbnd.sock",
+                "only PyTorch jobs will work");
+}
+
+static void mistakes_in_variables_are_named(void **state)
+{
+    EXPECT_FINDING("export SYNCBN_FUSED=1;", "settings", "warning", "SYNCBN_FUSED is unknown",
+                   "did you mean SYNCBN_FUSE?");
+    EXPECT_FINDING("export SYNCBN_TIMEOUT=10m SYNCBN_DEBUG=1;", "settings", "failed",
+                   "SYNCBN_TIMEOUT is \"10m\"", "SYNCBN_DEBUG is unknown", "SYNCBN_LOG_LEVEL");
+    EXPECT_FINDING("export SYNCBN_INSTALL=maybe;", "settings", "failed", "1 or 0");
+    EXPECT_FINDING("export SYNCBN_CUDA_EXCHANGE=word;", "settings", "failed", "fenced or words");
+    diagnose(SERVICE "export SYNCBN_INSTALL=True SYNCBN_FUSE=0 SYNCBN_WORKER_CPUS=0;",
+             "--timeout 20", "settings", "ok");
+    assert_contains(json_text(report, "checks/daemon/finding"),
+                    "ignores a job's SYNCBN_WORKER_CPUS");
+    EXPECT_FINDING("export SYNCBN_WORKER_SANDBOX=0;", "daemon", "failed", "on, log or off");
+    assert_string_equal(json_text(report, "checks/sandbox/status"), "ok");
+}
+
 static void a_private_daemon_that_does_not_start_is_quoted(void **state)
 {
     EXPECT_FINDING("export SYNCBN_WORKER_CPUS=some;", "daemon", "failed", "did not start",
@@ -137,6 +166,15 @@ static void having_no_gpu_is_fine_and_an_unusable_one_is_not(void **state)
     EXPECT_FINDING(
         "cd /sys; put bus/pci/devices/0/vendor 0x10de; put bus/pci/devices/0/class 0x030200;",
         "gpu", "warning", "has an NVIDIA GPU", "install the driver");
+    EXPECT_FINDING(
+        "cd /sys; put bus/pci/devices/0/vendor 0x10de; put bus/pci/devices/0/class 0x030200;"
+        "export CUDA_VISIBLE_DEVICES=-1;",
+        "gpu", "ok", "leaves no GPU");
+    EXPECT_FINDING(SIMULATOR "export CUDA_SIM=no-gpu CUDA_VISIBLE_DEVICES=9;", "gpu", "warning",
+                   "no such GPU", "nvidia-smi -L");
+    EXPECT_FINDING(": >/dev/kfd;", "gpu", "warning", "AMD GPU", "PyTorch's own");
+    EXPECT_FINDING("mkdir -p /sys/bus/pci/drivers/habanalabs/0000:19:00.0;", "gpu", "warning",
+                   "Gaudi");
     EXPECT_FINDING(SIMULATOR "export CUDA_SIM=old-driver;", "gpu", "failed", "update",
                    "the driver serves CUDA 12.4");
     EXPECT_FINDING(SIMULATOR "export CUDA_SIM=old-gpu;", "gpu", "failed", "on GPU 0", "CUDA_ARCHS");
@@ -162,6 +200,7 @@ static void trouble_with_the_fabric_is_a_warning(void **state)
                    "ulimit -l", "fall back to TCP", "UCX_TLS=rc");
     EXPECT_FINDING(FABRIC "ulimit -l 64; export NCCL_IB_DISABLE=1;", "fabric", "ok",
                    "NCCL_IB_DISABLE is set");
+    EXPECT_FINDING(FABRIC "ulimit -l 64; export UCX_TLS=tcp,self;", "fabric", "ok", "over TCP");
     EXPECT_FINDING(FABRIC SERVICE "ulimit -l 64; export NCCL_IB_DISABLE=1;", "fabric", "ok",
                    "1 of 2 active", "health --peer");
 }
@@ -178,6 +217,19 @@ static void a_usable_fabric_is_blamed_for_nothing_but_the_real_limit(void **stat
     assert_null(strstr(finding, "verbs"));
 }
 
+/* In a user namespace the capability would not count. */
+static void the_capability_to_lock_memory_lifts_the_limit(void **state)
+{
+    if (geteuid() != 0 ||
+        RUN("unshare", "-m", "setpriv", "--inh-caps=+ipc_lock", "--ambient-caps=+ipc_lock", "true")
+                ->status != 0 ||
+        !strstr(RUN("cat", "/proc/self/uid_map")->output, "4294967295"))
+        SKIP("it needs root, with CAP_IPC_LOCK");
+    const struct outcome *outcome = run_doctor_in("-m", FABRIC "ulimit -l 64;", "--json");
+    assert_contains(outcome->output, "1 of 2 active");
+    assert_null(strstr(outcome->output, "can be locked"));
+}
+
 static void the_sandbox_needs_seccomp_and_not_landlock(void **state)
 {
     EXPECT_FINDING(WITHOUT(LANDLOCK_CREATE_RULESET), "sandbox", "ok", "Landlock is not");
@@ -189,9 +241,19 @@ static void the_sandbox_needs_seccomp_and_not_landlock(void **state)
     assert_string_equal(json_text(report, "checks/daemon/status"), "ok");
 }
 
+static void a_named_daemon_needs_no_seccomp_here(void **state)
+{
+    EXPECT_FINDING(TEXT("%s export SYNCBN_SOCKET=$socket;", WITHOUT(SYS_seccomp)), "sandbox", "ok",
+                   "confines its own");
+}
+
 static void low_limits_are_named_with_their_options(void **state)
 {
-    EXPECT_FINDING("ulimit -n 100;", "limits", "warning", "open files 100 (", "ulimit -n");
+    EXPECT_FINDING("ulimit -n 100;", "limits", "warning", "open files 100 (", "ulimit -n",
+                   "administrator");
+    assert_null(strstr(diagnose("ulimit -Sn 100;", "--timeout 20", "limits", "warning"), "admin"));
+    EXPECT_FINDING("put /sys/fs/cgroup/pids.max 200;", "limits", "warning", "tasks 200 (");
+    EXPECT_FINDING("put /sys/fs/cgroup/pids.max max;", "limits", "ok", "open files");
     EXPECT_FINDING("ulimit -u 1000;", "limits", "warning", "processes 1000 (", "ulimit -u");
     EXPECT_FINDING("ulimit -f 1024;", "limits", "failed", "1024 KiB", "ulimit -f");
 }
@@ -202,6 +264,11 @@ static void too_few_cores_are_a_warning(void **state)
     EXPECT_FINDING(pinned, "cores", "warning", "1 allowed", "core of its own");
     EXPECT_FINDING("put /sys/fs/cgroup/cpu.max '50000 100000';", "cores", "warning",
                    "quota of 0.5");
+    EXPECT_FINDING("mount -t tmpfs none /proc; cpu=/sys/fs/cgroup/cpu,cpuacct/job;"
+                   "put /proc/self/cgroup $'5:cpuset:/\\n4:cpu,cpuacct:/job/step';"
+                   "put $cpu/cpu.cfs_quota_us 150000; put $cpu/cpu.cfs_period_us 100000;"
+                   "put $cpu/step/cpu.cfs_quota_us -1; LD_LIBRARY_PATH=$build/lib;",
+                   "cores", "warning", "quota of 1.5");
     /* Whatever else runs there, the core that spins is not idle. */
     const char *finding = diagnose(
         TEXT("umount /proc/stat; %s $wrapper timeout 20 sh -c 'while :; do :; done' &>/dev/null & "
@@ -234,13 +301,17 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_machine_that_is_well_fits_one_screen),
         DAEMON_TEST(it_tries_the_daemon_that_a_job_would_use),
+        DAEMON_TEST(a_broken_service_leaves_private_daemons),
+        DAEMON_TEST(mistakes_in_variables_are_named),
         cmocka_unit_test(a_private_daemon_that_does_not_start_is_quoted),
         DAEMON_TEST(a_frozen_daemon_or_driver_holds_up_no_other_check),
         cmocka_unit_test(having_no_gpu_is_fine_and_an_unusable_one_is_not),
         cmocka_unit_test(a_library_without_cuda_fails_beside_a_gpu),
         DAEMON_TEST(trouble_with_the_fabric_is_a_warning),
         cmocka_unit_test(a_usable_fabric_is_blamed_for_nothing_but_the_real_limit),
+        cmocka_unit_test(the_capability_to_lock_memory_lifts_the_limit),
         cmocka_unit_test(the_sandbox_needs_seccomp_and_not_landlock),
+        DAEMON_TEST(a_named_daemon_needs_no_seccomp_here),
         cmocka_unit_test(low_limits_are_named_with_their_options),
         cmocka_unit_test(too_few_cores_are_a_warning),
     };
