@@ -1,8 +1,9 @@
-"""SYNCBN_INSTALL. With it set, syncbn_torch.pth has Python import this at its start, and this
-imports syncbn_torch as soon as something has imported PyTorch."""
+"""With any variable of ours set, syncbn_torch.pth has Python import this at its start. Once
+something imports PyTorch, this checks the variables, or for SYNCBN_INSTALL imports syncbn_torch."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import sys
@@ -15,12 +16,8 @@ _ANSWERS = {
 }
 
 
-def _answer(variable: str) -> bool | None:
-    return _ANSWERS.get(os.environ.get(variable, "").strip().lower())
-
-
 def read_switch(variable: str) -> bool:
-    answer = _answer(variable)
+    answer = _ANSWERS.get(os.environ.get(variable, "").strip().lower())
     if answer is None:
         message = f'{variable} is "{os.environ[variable]}"; it must be 1 or 0'
         raise ValueError(message)
@@ -44,14 +41,25 @@ class _AfterTorch:
             load = spec.loader.exec_module
 
             def load_and_install(module: ModuleType) -> None:
+                import _syncbn_environment
+
+                # PyTorch cannot be loaded twice, so any refusal comes first.
+                installs = read_switch("SYNCBN_INSTALL")
+                if installs:
+                    # Frameworks would take an ImportError to mean that PyTorch is missing.
+                    _syncbn_environment.require_gil(RuntimeError, ", or unset SYNCBN_INSTALL")
                 load(module)
-                importlib.import_module("syncbn_torch")
+                if installs:
+                    importlib.import_module("syncbn_torch")
+                else:
+                    # A package that cannot load must not stop a program that does not use it.
+                    with contextlib.suppress(OSError):
+                        _syncbn_environment.check_variables()
 
             spec.loader.exec_module = load_and_install  # type: ignore[method-assign]
         return spec
 
 
 def watch_for_torch() -> None:
-    is_watching = any(isinstance(finder, _AfterTorch) for finder in sys.meta_path)
-    if _answer("SYNCBN_INSTALL") is not False and not is_watching:
+    if not any(isinstance(finder, _AfterTorch) for finder in sys.meta_path):
         sys.meta_path.insert(0, _AfterTorch())

@@ -57,12 +57,19 @@ def _make_with_system(root: str, build: str) -> int:
 
 
 class NativeParts(BuildHookInterface):  # type: ignore[type-arg]
+    def _check_python(self) -> None:
+        """pip does not check the tag of a wheel that it has just built."""
+        environment = runpy.run_path(str(Path(self.root, "client/torch/_syncbn_environment.py")))
+        environment["require_gil"](SystemExit)
+
     def dependencies(self) -> list[str]:
+        self._check_python()
         if IS_PORTABLE:
             return ["py-rattler"]
         return [NVCC_PACKAGE] if _needs_nvcc() else []
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        self._check_python()
         build = os.environ.get("BUILD", "build")
         if IS_PORTABLE:
             toolchain = runpy.run_path(str(Path(self.root, "client/torch/toolchain.py")))

@@ -1,5 +1,9 @@
 """Synchronized batch normalization for PyTorch: `model = convert_sync_batchnorm(model)`."""
 
+import _syncbn_environment
+
+_syncbn_environment.require_gil(ImportError)
+
 import importlib.metadata
 
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -58,5 +62,6 @@ __version__ = importlib.metadata.version("syncbn-torch")
 
 register_module_module_registration_hook(_converters.on_registration)  # type: ignore[arg-type]
 _formats.provide_old_names()
+_syncbn_environment.check_variables()
 if _syncbn_autoinstall.read_switch("SYNCBN_INSTALL"):
     install()

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ctypes
 import struct
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_size_t, c_uint64, c_void_p
-from pathlib import Path
 from typing import Any
 
+from _syncbn_environment import LIBRARY
 from syncbn_torch._errors import BadInput, SyncBNError
 
-NATIVE = Path(__file__).parents[1] / "native"
+NATIVE = LIBRARY.parents[1]
 
 ID_SIZE = 256
 LAYER_NAME_SIZE = 256
@@ -53,7 +53,7 @@ TOTALS = struct.Struct("@QPP")
 
 
 def _load() -> Any:
-    loaded = ctypes.CDLL(str(NATIVE / "lib" / "libsyncbn-client.so.0"))
+    loaded = ctypes.CDLL(str(LIBRARY))
     signatures: dict[str, tuple[Any, ...]] = {
         "last_error": (c_char_p,),
         "node_count": (c_int, c_void_p),
