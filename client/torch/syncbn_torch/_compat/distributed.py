@@ -1,5 +1,5 @@
-"""torch.distributed. It patches the end of a process group, and DistributedDataParallel's check of
-batch-norm layers."""
+"""torch.distributed. It patches the start and the end of a process group, and
+DistributedDataParallel's check of batch-norm layers."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _TIMEOUT.find(f"{_C10D}:ProcessGroup._device_types", inspect.isdatadescriptor)
 _TIMEOUT.find(f"{_C10D}:ProcessGroup._get_backend", inspect.isroutine)
 _unregister = _ENDING.find(f"{_C10D}:_unregister_process_group", inspect.isbuiltin)
 _unregister_all = _ENDING.find(f"{_C10D}:_unregister_all_process_groups", inspect.isbuiltin)
+_WATCHING = Feature("install() may not notice that it has no layer to synchronize")
+_set_world = _WATCHING.find(f"{_C10D}:_update_default_pg", _takes(1))
 # Without it there is no check to get past.
 _check_layers = find(
     "torch.nn.parallel:DistributedDataParallel._passing_sync_batchnorm_handle", _takes(2)
@@ -55,6 +57,12 @@ def after_destroying(call: Callable[[str | None], object]) -> None:
         patches = vars(distributed_c10d)
         patches["_unregister_process_group"] = lambda name: (_unregister(name), call(name))
         patches["_unregister_all_process_groups"] = lambda: (_unregister_all(), call(None))
+
+
+def around_change_of_world(call: Callable[[], object]) -> None:
+    """`call` runs just before and just after the default process group is set or destroyed."""
+    if _WATCHING.works:
+        vars(distributed_c10d)["_update_default_pg"] = lambda new: (call(), _set_world(new), call())
 
 
 def exempt_from_ddps_check(others_in: Callable[[nn.Module], list[nn.Module]]) -> None:

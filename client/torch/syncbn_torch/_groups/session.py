@@ -11,11 +11,13 @@ from typing import Callable
 
 import torch.distributed as dist
 
+from _syncbn_environment import check_variables
 from syncbn_torch import _compat
 from syncbn_torch._compat import distributed
 from syncbn_torch._errors import SyncBNError
+from syncbn_torch._native.library import check
 
-from . import leaving, watchdog
+from . import leaving, support, watchdog
 from .group import Group
 from .rendezvous import meet
 from .scope import Scope
@@ -52,9 +54,13 @@ class Session:
 
 _sessions: dict[str, Session] = {}
 _opening: dict[str, threading.Lock] = {}
+# In the store, once a group without rank 0 has begun to form.
+_ELSEWHERE = "syncbn/elsewhere"
 
 
 def _open(scope: Scope, purpose: str) -> Session:
+    support.require_build()
+    check(check_variables())
     rank, size = dist.get_rank(), dist.get_world_size()
     ranks = range(size) if scope.ranks is None else scope.ranks
     if rank not in ranks or max(ranks) >= size:
@@ -68,10 +74,16 @@ def _open(scope: Scope, purpose: str) -> Session:
         )
         raise SyncBNError(message, "STATE")
     _compat.warn_of_what_is_off()
+    if rank == min(ranks) > 0:
+        store.add(_ELSEWHERE, 1)
     members = StoreGroup(store, f"syncbn/{scope.name}", ranks.index(rank), len(ranks), timeout)
     group = meet(members, by_host=scope.by_node, purpose=purpose)
     leaving.run_at_exit(_leave_all, os.getpid())
     return Session(scope, group, members.round)
+
+
+def has_formed_without_rank_0() -> bool:
+    return bool(distributed.default_store().add(_ELSEWHERE, 0))
 
 
 def current_group(scope: Scope) -> Group | None:

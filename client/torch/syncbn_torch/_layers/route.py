@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from syncbn_torch._compat import compiler
 from syncbn_torch._compat.modules import IS_REPLICA
 from syncbn_torch._errors import BadInput
+from syncbn_torch._groups import support
 from syncbn_torch._links.link import Layer
 from syncbn_torch._native.extension import run_usual_layer
 from syncbn_torch._ops import checkpoint, layout, local, replicas, synchronized
@@ -39,6 +40,8 @@ def run(layer: Layer, call: Call) -> Tensor:
         return local.run(_name_of(layer) if call.mask is not None else "", call)
     if IS_REPLICA in layer.__dict__:
         return replicas.run(layer.__dict__.get(replicas.PLACE), call)
+    if not support.serves(call.x):
+        raise refusal(layer, support.wrong_device(call.x))
     if not is_dynamo_compiling() and call.link.fuses:
         fusing.note_call(layer, call.residual, call.activation)
     if call.link.run_skipping is not None:
