@@ -9,9 +9,11 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from _syncbn_environment import check_variables
 from syncbn_torch._compat import compiler, dispatcher
 from syncbn_torch._compat.modules import BatchNormBase
 from syncbn_torch._errors import SyncBNError
+from syncbn_torch._groups import support
 from syncbn_torch._groups.scope import ALONE, Scope
 from syncbn_torch._links import models
 from syncbn_torch._links.link import Layer, Link, give_paths, layers_in, link_of
@@ -86,6 +88,8 @@ def revert_layer(layer: Layer) -> None:
 
 
 def convert(module: M, process_group: object, channel_last: bool, fuse: bool | None = None) -> M:
+    support.require_build()
+    check_variables()
     scope = None if process_group is None else Scope.of(process_group)
     fuse = fusing.choose(fuse)
     for path, part in module.named_modules():

@@ -8,6 +8,7 @@ from typing import cast
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from _syncbn_environment import warn_once
 from syncbn_torch._compat.modules import BatchNormBase, child_of, find_hooks
 from syncbn_torch._groups.scope import Scope
 from syncbn_torch._links import models
@@ -40,6 +41,21 @@ def _is_an_exact_copy(new: nn.Module, old: nn.Module) -> bool:
     )
 
 
+def _warn_if_forward_is_lost(new: nn.Module, old: nn.Module) -> None:
+    """PyTorch's converter does the same without syncbn, but install() makes people run it."""
+    if (
+        type(new) is nn.SyncBatchNorm
+        and isinstance(old, BatchNormBase)
+        and linking.has_own_forward(type(old))
+        and _is_an_exact_copy(new, old)
+    ):
+        warn_once(
+            f"a converter has replaced {type(old).__name__} with nn.SyncBatchNorm, which drops "
+            "what its forward does, such as an activation; to keep that, first call "
+            "syncbn_torch.convert_sync_batchnorm(model)"
+        )
+
+
 def on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> nn.Module | None:
     if is_dynamo_compiling():
         return None
@@ -52,7 +68,11 @@ def on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> nn.M
         # A converter has given it other tensors by now.
         link.place_token(new)
     had = None if old is None else link_of(old)
-    if old is None or not (had and had.is_converted) or (link and link.is_converted):
+    if old is None or (link and link.is_converted):
+        return None
+    if not (had and had.is_converted):
+        if link:
+            _warn_if_forward_is_lost(new, old)
         return None
     has_options = old._syncbn_relu or old._syncbn_channel_last
     synchronizes = isinstance(new, nn.SyncBatchNorm)

@@ -5,7 +5,9 @@ from typing import Optional
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from syncbn_torch._groups import support
 from syncbn_torch._links.link import Layer
 
 from . import route, subclasses
@@ -19,8 +21,15 @@ def _run(layer: Layer, x: Tensor, z: Optional[Tensor], mask: Optional[Tensor]) -
     return route.run_forward(layer, x, z, mask)
 
 
-def _is_for_us(x: object) -> bool:
-    return not isinstance(x, Tensor) or x.is_cpu or x.is_cuda or x.is_meta
+def _is_for_us(layer: Layer, x: Tensor, z: Optional[Tensor], mask: Optional[Tensor]) -> bool:
+    """An installed layer leaves other devices to PyTorch, unless that would drop an argument."""
+    if layer._syncbn.is_converted or support.serves(x):
+        return True
+    if z is not None or mask is not None or route.offered_masks(layer):
+        return True
+    if not is_dynamo_compiling() and route.synchronizes(layer):
+        support.warn_of_device(x)
+    return False
 
 
 class OfBatchNorm:
@@ -67,9 +76,7 @@ class OfSyncBatchNorm:
         self, input: Tensor, z: Optional[Tensor] = None, mask: Optional[Tensor] = None
     ) -> Tensor:
         if not torch.jit.is_scripting():
-            link = self._syncbn
-            # An installed layer leaves devices that the library does not know to PyTorch.
-            if link is not None and (link.is_converted or mask is not None or _is_for_us(input)):
+            if self._syncbn is not None and _is_for_us(self, input, z, mask):
                 return _run(self, input, z, mask)
             self._syncbn_refuse_options(z, mask)
             return self._syncbn_sync_forward(input)

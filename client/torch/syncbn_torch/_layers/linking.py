@@ -20,13 +20,13 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from syncbn_torch import _pickles
 from syncbn_torch._compat import compiler, distributed, modules
 from syncbn_torch._compat.modules import BatchNormBase
-from syncbn_torch._groups import watchdog
+from syncbn_torch._groups import support, watchdog
 from syncbn_torch._groups.scope import Scope
 from syncbn_torch._links import models
 from syncbn_torch._links.link import LINK, Layer, Link, give_paths, link_of
 from syncbn_torch._uneven import masks
 
-from . import formats, fusing, subclasses
+from . import formats, fusing, subclasses, unused
 from .forward import OfBatchNorm, OfSyncBatchNorm
 
 _OPTIONS = "_syncbn_channel_last", "_syncbn_relu"
@@ -48,6 +48,11 @@ def has_own_forward(kind: type[nn.Module]) -> bool:
 
 def attach(layer: Any, scope: Scope, *, is_converted: bool) -> Link:
     own = layer.__dict__
+    if not scope.is_alone:
+        unused.stop()
+        # A layer that is being loaded has its link already, and may be meant only for eval.
+        if link_of(layer) is None:
+            support.require_build()
     link = link_of(layer) or _former_links.pop(layer, None) or Link(scope)
     link.move_to(scope)
     link.is_converted, link.layer = is_converted, weakref.ref(layer)
@@ -78,7 +83,7 @@ def detach(layer: Layer) -> None:
 
 
 def attach_if_installed(layer: nn.Module) -> None:
-    if installation["links"] and isinstance(layer, nn.SyncBatchNorm):
+    if installation["links"] and isinstance(layer, nn.SyncBatchNorm) and support.may_install():
         scope = Scope.of(layer.__dict__.get("process_group") or None)
         fusing.allow(attach(layer, scope, is_converted=False), fuse=installation["fuses"])
 
