@@ -1,5 +1,5 @@
-"""Trains with each recipe of docs/frameworks.md, and saves the models. It knows nothing of syncbn.
-Every step takes the whole of the data, so its order does not matter."""
+"""Trains with each recipe of docs/frameworks.md, and saves the models. The frameworks' own options
+run too, on plain layers. Every step takes the whole of the data, so its order does not matter."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lightning
 import mmengine.model
+import mmengine.runner
 import timm
 import torch
 import torch.distributed as dist
@@ -26,8 +27,8 @@ def follow(heading, **names):
     return names["model"]
 
 
-def network():
-    return nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Tanh(), nn.Conv2d(4, 2, 1))
+def network(norm):
+    return nn.Sequential(nn.Conv2d(3, 4, 1), norm(4), nn.Tanh(), nn.Conv2d(4, 2, 1))
 
 
 def images(channels=3, side=4):
@@ -46,11 +47,11 @@ def train_by_hand(model, x, check=lambda _: None):
     return model
 
 
-def with_lightning():
+def with_lightning(norm=timm.layers.BatchNormAct2d):
     class Lesson(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.network = network()
+            self.network = network(norm)
 
         def training_step(self, x):
             return self.network(x).sin().mean()
@@ -60,7 +61,16 @@ def with_lightning():
 
     settings = {"devices": SIZE, "precision": "64-true", "max_epochs": STEPS, "barebones": True}
     loader = torch.utils.data.DataLoader(images(), SAMPLES // SIZE)
-    return follow("Lightning", model=Lesson(), loader=loader, settings=settings)
+    if norm is not nn.BatchNorm2d:
+        return follow("Lightning", model=Lesson(), loader=loader, settings=settings)
+    lightning.Trainer(sync_batchnorm=True, strategy="ddp", **settings).fit(
+        model := Lesson(), loader
+    )
+    return model
+
+
+def with_lightnings_option():
+    return with_lightning(nn.BatchNorm2d)
 
 
 def with_timm():
@@ -68,11 +78,11 @@ def with_timm():
     return train_by_hand(model, images(side=64)[RANK::SIZE])
 
 
-def with_mmengine():
+def with_mmengine(norm=timm.layers.BatchNormAct2d):
     class Model(mmengine.model.BaseModel):
         def __init__(self):
             super().__init__()
-            self.network = network()
+            self.network = network(norm)
 
         def forward(self, x, mode):
             return {"loss": self.network(x).sin().mean()}
@@ -91,7 +101,14 @@ def with_mmengine():
     }
     # Its default takes a GPU for granted.
     cfg = {"model_wrapper_cfg": {"type": "MMDistributedDataParallel", "device_ids": None}}
-    return follow("mmengine", model=Model(), cfg=cfg, settings=settings)
+    if norm is not nn.BatchNorm2d:
+        return follow("mmengine", model=Model(), cfg=cfg, settings=settings)
+    cfg["sync_bn"] = "torch"
+    return mmengine.runner.Runner(Model(), launcher="pytorch", cfg=cfg, **settings).train().module
+
+
+def with_mmengines_option():
+    return with_mmengine(nn.BatchNorm2d)
 
 
 def with_transformers():
@@ -110,6 +127,7 @@ def with_transformers():
     )
     dataset = [{"pixel_values": x, "labels": i % 2} for i, x in enumerate(images(side=16))]
     model = transformers.ResNetForImageClassification(config)
+    model.resnet.embedder.embedder.normalization = timm.layers.BatchNormAct2d(4, act_layer=nn.Tanh)
     return follow("transformers", model=model, arguments=arguments, dataset=dataset)
 
 
@@ -128,10 +146,13 @@ if __name__ == "__main__":
     torch.set_default_dtype(torch.float64)
     dist.init_process_group("gloo")
     if SIZE == 1:
-        # The one process is to have plain batch norm.
+        # The one process is to have plain batch norm, and to lose no activation.
+        nn.SyncBatchNorm.convert_sync_batchnorm = lambda model: model
+        mmengine.runner.runner.convert_sync_batchnorm = lambda model, _: model
         nn.SyncBatchNorm.forward = nn.BatchNorm2d.forward
         nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = lambda *_: None
-    for train in (with_timm, with_monai, with_mmengine, with_transformers, with_lightning):
+    recipes = with_timm, with_monai, with_mmengine, with_transformers, with_lightning
+    for train in (*recipes, with_mmengines_option, with_lightnings_option):
         torch.manual_seed(0)
         state = train().state_dict()
         torch.save(state, FOLDER / f"{train.__name__}-{RANK}-of-{SIZE}.pt")

@@ -1,4 +1,4 @@
-"""Unmodified trainers under SYNCBN_INSTALL, beside one process without it."""
+"""The documented trainers on two ranks, beside one process with plain batch norm."""
 
 import os
 import subprocess
@@ -10,6 +10,8 @@ import torch
 
 from oracle import assert_near
 from ranks import alone
+
+FRAMEWORKS = "lightning lightnings_option timm mmengine mmengines_option transformers monai".split()
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +30,7 @@ def models(tmp_path_factory):
 
 
 @pytest.mark.broad
-@pytest.mark.parametrize("framework", ["lightning", "timm", "mmengine", "transformers", "monai"])
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 @alone
 def test_two_ranks_equal_one_process(models, framework):
     wanted = torch.load(models / f"with_{framework}-0-of-1.pt", weights_only=False)
