@@ -66,7 +66,7 @@ pytest() {
 
 package_tests() {
     pytest "$1" --numprocesses=$(($(nproc) < 4 ? 0 : $(nproc) < 24 ? ($(nproc) + 2) / 3 : 8)) \
-        --ignore=tests/torch/test_{wheel,header,private_parts,store,recipes,resnet,training,cuda}.py
+        --ignore=tests/torch/test_{alarms,wheel,header,private_parts,store,recipes,resnet,training,cuda}.py
 }
 
 report() {
