@@ -349,6 +349,11 @@ def test_the_variable_is_the_default_and_bad_settings_are_refused(rank):
     assert (is_fused(), is_fused(fuse=False)) == (True, False)
     syncbn_torch.install()
     assert "fused" in syncbn_torch.summary(nn.SyncBatchNorm(3))
+    os.environ["SYNCBN_FUSE"] = "1"
+    stored = pickle.dumps(syncbn_torch.convert_sync_batchnorm(chain(nn.ReLU())))
+    os.environ["SYNCBN_FUSE"] = "0"
+    assert not is_fused(fuse=True)
+    assert "fused" not in syncbn_torch.summary(pickle.loads(stored))
     os.environ["SYNCBN_FUSE"] = "maybe"
     with pytest.raises(ValueError, match='SYNCBN_FUSE is "maybe"; it must be 1 or 0'):
         is_fused()

@@ -3,6 +3,7 @@
 #include "client/torch/extension/collective.h"
 #include "client/torch/extension/layer.h"
 #include "client/torch/extension/node.h"
+#include "client/torch/extension/pass.h"
 #include "client/torch/extension/usual_layer.h"
 
 static PyObject *address_of(PyObject *module, PyObject *object)
@@ -82,6 +83,7 @@ static PyMethodDef functions[] = {
     {"choose_kept", node_choose_kept, METH_VARARGS, NULL},
     {"add_node", node_add, METH_VARARGS, NULL},
     {"run_usual_layer", run_usual_layer, METH_VARARGS, NULL},
+    {"run_pass", (PyCFunction)(void (*)(void))run_pass, METH_VARARGS | METH_KEYWORDS, NULL},
     {"node_forward", node_forward, METH_VARARGS, NULL},
     {"make_apply", node_make_apply, METH_O, NULL},
     {0},

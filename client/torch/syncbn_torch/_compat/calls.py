@@ -16,6 +16,7 @@ from . import Feature, dispatcher, find
 
 FUSION = Feature("no layer is fused")
 _ENTRY = "_compiled_call_impl"
+_NATIVE = type(len), type(str.join)
 _HOOKS = {
     f"{scope}_{kind}_hooks"
     for scope in ("", "_global")
@@ -28,10 +29,13 @@ def home_of(function: object) -> str:
     return str(getattr(function, "__globals__", {}).get("__name__"))
 
 
+def is_native(function: Any, name: str) -> bool:
+    return type(function) in _NATIVE and function.__name__ == name
+
+
 def is_pytorchs(function: object) -> bool:
     """False for a replacement that was put there before this package was imported."""
-    is_native = type(function) in (type(len), type(str.join))
-    return is_native or home_of(function).startswith("torch.nn.")
+    return type(function) in _NATIVE or home_of(function).startswith("torch.nn.")
 
 
 def _has_an_entry(call: FunctionType) -> bool:
@@ -92,20 +96,50 @@ def only_calls_forward(module: Module) -> bool:
     )
 
 
+def _copy(function: Any, **renamed: str) -> FunctionType:
+    """It has the same file and lines. Profilers do not take it for the original."""
+    names = tuple(renamed.get(name, name) for name in function.__code__.co_names)
+    return FunctionType(function.__code__.replace(co_names=names), function.__globals__)
+
+
+def _make_module_call() -> Any:
+    def start(self: Any, forward: object) -> None:
+        self.forward = forward
+
+    members = {"__init__": start, "__call__": _copy(_CALL), "_call_impl": _CALL_IMPL, _ENTRY: None}
+    return type(
+        "ModuleCall", (), {**members, **dict.fromkeys(_HOOKS, ()), "__slots__": ["forward"]}
+    )
+
+
+# Takes a function, and puts the frames of a module's call around it, which a stacklevel counts on.
+as_module_call: Callable[[Any], Any] = _make_module_call() if FUSION.works else None  # type: ignore[assignment]
+
+
+class _Forward:
+    """TorchScript would compile a property."""
+
+    def __init__(self, make: Callable[[Module], object]) -> None:
+        self._make = make
+
+    def __get__(self, module: Module | None, _kind: object = None) -> object:
+        return None if module is None else self._make(module)
+
+
 class Entry:
-    """Makes the modules whose ids are `chosen` run their hooks around `forward(module, ...)`
-    in place of their own, while they train and nothing is watching. They stay as they are."""
+    """Makes the modules whose ids are `chosen` run their hooks around `make_forward(module)` in place
+    of their own forward, while they train and nothing is watching. They stay as they are."""
 
     def __init__(
-        self, chosen: set[int], forward: Callable[..., object], is_watched: Callable[[], bool]
+        self,
+        chosen: set[int],
+        make_forward: Callable[[Module], object],
+        is_watched: Callable[[], bool],
     ) -> None:
         self._chosen, self._is_watched = chosen, is_watched
-        Module._syncbn_forward = forward  # type: ignore[attr-defined]
-        code = _CALL_IMPL.__code__
-        names = tuple("_syncbn_forward" if name == "forward" else name for name in code.co_names)
-        self._call_with_hooks = FunctionType(code.replace(co_names=names), _CALL_IMPL.__globals__)
+        Module._syncbn_forward = _Forward(make_forward)  # type: ignore[attr-defined]
+        self._call_with_hooks = _copy(_CALL_IMPL, forward="_syncbn_forward")
         _skip_code(Entry.__get__.__code__)
-        _skip_code(Entry._call.__code__)
 
     def __reduce__(self) -> tuple[object, ...]:
         """For a class that is pickled by value."""
@@ -115,18 +149,15 @@ class Entry:
         setattr(kind, _ENTRY, self)
 
     def __get__(self, module: Module | None, _kind: object = None) -> MethodType | None:
-        if is_dynamo_compiling() or id(module) not in self._chosen:
+        if is_dynamo_compiling() or module is None or id(module) not in self._chosen:
             return None
-        return MethodType(self._call, module)
-
-    def _call(self, module: Module, /, *args: object, **kwargs: object) -> object:
         # Between two of its graphs, torch.compile takes up each function that is called.
         callback = _set_eval_frame(None)
         _set_eval_frame(callback)
-        is_free = callback is None and not self._is_watched()
-        if is_free and module.training and _has_pytorchs_call(module):
-            return self._call_with_hooks(module, *args, **kwargs)
-        return module._call_impl(*args, **kwargs)
+        is_free = callback is None and module.training and not self._is_watched()
+        if is_free and _has_pytorchs_call(module):
+            return MethodType(self._call_with_hooks, module)
+        return None
 
 
 def has_other_modes(own: object) -> bool:

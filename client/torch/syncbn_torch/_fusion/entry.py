@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import weakref
+from functools import partial
+from typing import Callable
 
 from torch import nn
 
 from syncbn_torch import _compat
 from syncbn_torch._compat import calls
 from syncbn_torch._layers import subclasses
-from syncbn_torch._links.link import link_of
-from syncbn_torch._native.extension import is_watched
+from syncbn_torch._links.link import Layer, link_of
+from syncbn_torch._native.extension import is_watched, run_pass
 
-from . import guards, norms, patterns
+from . import copies, guards, norms, patterns, reasons
 from .deferral import Pass, followed
 
 
-def _forward_in_a_pass(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+def _finish(pass_: Pass, module: nn.Module, result: object) -> object:
+    if pass_.pending is not None and result is pass_.pending:
+        pass_.decline(reasons.RETURNED if calls.only_calls_forward(module) else reasons.HOOKED)
+    return pass_.real(result)
+
+
+def _forward_in_a_pass(module: nn.Module) -> Callable[..., object]:
     pass_ = Pass()
-    try:
-        return pass_.real(pass_.follow(module.forward, args, kwargs))
-    except Exception:
-        pass_.flush()
-        raise
+    return partial(run_pass, partial(pass_.follow, module.forward), partial(_finish, pass_, module))
+
+
+def _must_run_as_it_is() -> bool:
+    return is_watched() or guards.is_debugged()
 
 
 def _prepare(module: nn.Module, seen: dict[int, bool]) -> bool:
@@ -32,7 +40,7 @@ def _prepare(module: nn.Module, seen: dict[int, bool]) -> bool:
         return seen[key]
     seen[key] = False
     if link:
-        link.is_prepared_to_fuse = True
+        link.fusion.is_prepared = True
     seen[key] = any([link and link.fuses, *(_prepare(child, seen) for child in module.children())])
     if not seen[key] or _entry is None:
         followed.discard(key)
@@ -51,5 +59,21 @@ def prepare(model: nn.Module) -> None:
     _prepare(model, {})
 
 
-_entry = calls.Entry(followed, _forward_in_a_pass, is_watched) if calls.FUSION.works else None
+def why_not_deferred(layer: Layer, x: object) -> str:
+    if _entry is None:
+        return "this release of PyTorch has changed what fusion needs; upgrade syncbn_torch"
+    obstacle = norms.find_obstacle(layer, x, subclasses.catcher_of(layer))
+    return obstacle or (reasons.NOT_REACHED if calls.only_calls_forward(layer) else reasons.HOOKED)
+
+
+def explain(reason: str, holders: list[nn.Module]) -> str:
+    if reason not in (reasons.NOT_REACHED, reasons.RETURNED):
+        return reason
+    found = (copies.why_not_followed(type(holder).forward) for holder in holders)
+    return next(filter(None, found), reason)
+
+
+_entry = (
+    calls.Entry(followed, _forward_in_a_pass, _must_run_as_it_is) if calls.FUSION.works else None
+)
 patterns.register()

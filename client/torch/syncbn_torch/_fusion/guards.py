@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -12,9 +14,14 @@ from syncbn_torch._compat import calls
 from syncbn_torch._compat.calls import home_of, is_pytorchs
 from syncbn_torch._native.extension import is_watched
 
+from . import reasons
+
 SCALARS = frozenset((bool, int, float, str, type(None)))
 _MOST_NODES_SEARCHED = 16
 _GETATTR = Module.__getattr__ if is_pytorchs(Module.__getattr__) else None
+# From Python 3.12.
+_get_tool: Any = getattr(getattr(sys, "monitoring", None), "get_tool", None)
+_DEBUGGER, _COVERAGE = 0, 1
 
 
 def may_follow(function: object) -> bool:
@@ -39,10 +46,25 @@ def has_plain_attribute(kind: Any, name: str) -> bool:
     return True
 
 
-def is_observed(own_mode: object) -> bool:
+def is_debugged() -> bool:
+    """A profiler is left to measure what really runs."""
+    return (
+        sys.gettrace() is not None
+        or torch.is_anomaly_enabled()
+        or (_get_tool is not None and bool(_get_tool(_DEBUGGER) or _get_tool(_COVERAGE)))
+        # The debugger of PyCharm and VS Code can break without either of Python's hooks.
+        or "_pydevd_bundle" in sys.modules
+    )
+
+
+def find_observer(own_mode: object) -> str | None:
     """`own_mode` is the layer's function mode, if it has one. A checkpoint's second run must save
     the same tensors as its first, and a hook that comes or goes in between would change those."""
-    return is_watched() or calls.has_other_modes(own_mode) or calls.is_checkpointed()
+    if is_debugged():
+        return reasons.DEBUGGED
+    if is_watched() or calls.has_other_modes(own_mode):
+        return reasons.WATCHED
+    return reasons.CHECKPOINTED if calls.is_checkpointed() else None
 
 
 def is_saved_upstream(residual: Tensor, x: Tensor) -> bool:

@@ -16,21 +16,27 @@ from syncbn_torch._layers.subclasses import Catcher
 from syncbn_torch._links.link import Layer
 from syncbn_torch._ops.activations import Activation
 
-from . import guards
+from . import guards, reasons
 from .deferral import Pass, handle
 
 
+def find_obstacle(layer: Layer, x: object, catcher: Catcher | None) -> str | None:
+    if not (type(x) is Tensor and x.layout is torch.strided and (x.is_cpu or x.is_cuda)):
+        return reasons.ODD_INPUT
+    if layer._syncbn_channel_last or layer._syncbn_relu:
+        return reasons.APEX
+    # A fused addition would be masked too.
+    if route.offered_masks(layer) or (catcher and catcher.mask is not None):
+        return reasons.MASKED
+    return guards.find_observer(catcher)
+
+
 def _may_defer(layer: Layer, x: object, catcher: Catcher | None) -> bool:
-    """A fused addition would be masked too."""
     return (
         layer._syncbn.fuses
-        and type(x) is Tensor
-        and x.layout is torch.strided
-        and (x.is_cpu or x.is_cuda)
         and IS_REPLICA not in layer.__dict__
         and route.synchronizes(layer)
-        and not (route.offered_masks(layer) or (catcher and catcher.mask is not None))
-        and not guards.is_observed(catcher)
+        and not find_obstacle(layer, x, catcher)
     )
 
 
@@ -42,7 +48,7 @@ def _defer_layer(serves_installed: bool, pass_: Pass, args: Any, kwargs: Any) ->
     if link is None or not (link.is_converted or serves_installed):
         return NotImplemented
     catcher = subclasses.catcher_of(layer) if link.has_own_forward else None
-    if layer._syncbn_channel_last or layer._syncbn_relu or not _may_defer(layer, x, catcher):
+    if not _may_defer(layer, x, catcher):
         return NotImplemented
     if catcher is None:
         return pass_.defer(route.run_layer, layer, x)
@@ -75,11 +81,8 @@ def _follow_own_forward(own: Callable[..., object], pass_: Pass, args: Any, kwar
     catcher = None
     if link.has_own_forward:
         catcher = subclasses.make_catcher(args[0], (pass_.real(args[1]),), None)
-    return (
-        catcher.watch(pass_.follow, own, args, kwargs)
-        if catcher
-        else pass_.follow(own, args, kwargs)
-    )
+    step = pass_.follow(own, args, kwargs)
+    return catcher.watch(step) if catcher else step()
 
 
 def register(wrappers: Iterable[Any]) -> None:

@@ -7,15 +7,18 @@ place, or None if the library does not have it.
 
 from __future__ import annotations
 
+import builtins
+import dis
 import math
 from functools import partial
-from typing import Any, Callable, Optional, Tuple
+from types import FunctionType, ModuleType
+from typing import Any, Callable, Iterator, Optional, Tuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from syncbn_torch._compat.calls import is_pytorchs
+from syncbn_torch._compat.calls import is_native, is_pytorchs
 from syncbn_torch._ops.activations import (
     GELU,
     HARDSWISH,
@@ -27,6 +30,7 @@ from syncbn_torch._ops.activations import (
     leaky_relu,
 )
 
+from . import reasons
 from .deferral import CONTAINERS, Handler, Pass, handle
 from .guards import has_plain_attribute
 
@@ -62,30 +66,48 @@ def _dropout(p: float = 0.5, training: object = True, inplace: bool = False) -> 
     return (IDENTITY, True) if is_off else None
 
 
-_READERS: list[tuple[object, Callable[..., Reading]]] = [
-    (torch.relu, _always(RELU, works_in_place=False)),
-    (Tensor.relu, _always(RELU, works_in_place=False)),
-    (torch.relu_, _always(RELU, works_in_place=True)),
-    (Tensor.relu_, _always(RELU, works_in_place=True)),
-    (functional.relu, _with_a_flag(RELU)),
-    (functional.relu6, _with_a_flag(RELU6)),
-    (functional.silu, _with_a_flag(SILU)),
-    (functional.hardswish, _with_a_flag(HARDSWISH)),
-    (functional.hardtanh, _hardtanh),
-    (functional.hardtanh_, partial(_hardtanh, inplace=True)),
-    (functional.leaky_relu, _leaky_relu),
-    (functional.leaky_relu_, partial(_leaky_relu, inplace=True)),
-    (functional.gelu, _gelu),
-    (functional.dropout, _dropout),
-    (functional.dropout1d, _dropout),
-    (functional.dropout2d, _dropout),
-    (functional.dropout3d, _dropout),
+_READERS: list[tuple[object, str, Callable[..., Reading]]] = [
+    (torch, "relu", _always(RELU, works_in_place=False)),
+    (Tensor, "relu", _always(RELU, works_in_place=False)),
+    (torch, "relu_", _always(RELU, works_in_place=True)),
+    (Tensor, "relu_", _always(RELU, works_in_place=True)),
+    (functional, "relu", _with_a_flag(RELU)),
+    (functional, "relu6", _with_a_flag(RELU6)),
+    (functional, "silu", _with_a_flag(SILU)),
+    (functional, "hardswish", _with_a_flag(HARDSWISH)),
+    (functional, "hardtanh", _hardtanh),
+    (functional, "hardtanh_", partial(_hardtanh, inplace=True)),
+    (functional, "leaky_relu", _leaky_relu),
+    (functional, "leaky_relu_", partial(_leaky_relu, inplace=True)),
+    (functional, "gelu", _gelu),
+    *((functional, f"dropout{dims}", _dropout) for dims in ("", "1d", "2d", "3d")),
 ]
 
 
-def _activate(read: Callable[..., Reading], pass_: Pass, args: Any, kwargs: Any) -> object:
+def _find_callees(function: Any, name: str) -> Iterator[tuple[object, str]]:
+    """Where one that is written in Python finds its operators, as relu finds torch.relu_."""
+    owner, stem = None, name.rstrip("123d")
+    for each in dis.get_instructions(function) if type(function) is FunctionType else ():
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(owner, ModuleType):
+            if stem in each.argval:
+                yield owner, each.argval
+            owner = getattr(owner, each.argval, None)
+        else:
+            owner = function.__globals__.get(each.argval) if each.opname == "LOAD_GLOBAL" else None
+
+
+def _activate(
+    read: Callable[..., Reading],
+    callees: list[tuple[object, str]],
+    pass_: Pass,
+    args: Any,
+    kwargs: Any,
+) -> object:
     if pass_.pending is None or not args or args[0] is not pass_.pending:
         return NotImplemented
+    for owner, name in callees:
+        if not is_native(getattr(owner, name), name):
+            return pass_.decline(reasons.WRAPPED)
     try:
         reading = read(*args[1:], **kwargs)
     except TypeError:
@@ -100,9 +122,13 @@ def _add(works_in_place: bool, pass_: Pass, args: Any, kwargs: Any) -> object:
 
 
 def _inquire(function: Any, is_harmless: Any, pass_: Pass, args: Any, kwargs: Any) -> object:
-    if args and not kwargs and is_harmless(type(args[0]), *args[1:2]):
+    if pass_.pending and args and not kwargs and is_harmless(type(args[0]), *args[1:2]):
         return function(*pass_.unwrap_all(args))
     return NotImplemented
+
+
+def _is_a_module(kind: type, *_: object) -> bool:
+    return issubclass(kind, nn.Module)
 
 
 def _has_plain(kind: type, name: object = None) -> bool:
@@ -110,16 +136,20 @@ def _has_plain(kind: type, name: object = None) -> bool:
 
 
 def register() -> None:
-    handlers: list[tuple[object, Handler]] = [
-        *((function, partial(_activate, read)) for function, read in _READERS),
-        (torch.add, partial(_add, False)),
-        (Tensor.add, partial(_add, False)),
-        (Tensor.add_, partial(_add, True)),
-        (getattr, partial(_inquire, getattr, _has_plain)),
-        (hasattr, partial(_inquire, hasattr, _has_plain)),
-        (isinstance, partial(_inquire, isinstance, lambda kind, *_: issubclass(kind, nn.Module))),
-        (len, partial(_inquire, len, lambda kind, *_: kind in CONTAINERS)),
+    handlers: list[tuple[object, str, Handler]] = [
+        *(
+            (owner, name, partial(_activate, read, [*_find_callees(getattr(owner, name), name)]))
+            for owner, name, read in _READERS
+        ),
+        (torch, "add", partial(_add, False)),
+        (Tensor, "add", partial(_add, False)),
+        (Tensor, "add_", partial(_add, True)),
+        (builtins, "getattr", partial(_inquire, getattr, _has_plain)),
+        (builtins, "hasattr", partial(_inquire, hasattr, _has_plain)),
+        (builtins, "isinstance", partial(_inquire, isinstance, _is_a_module)),
+        (builtins, "len", partial(_inquire, len, lambda kind, *_: kind in CONTAINERS)),
     ]
-    for function, handler in handlers:
-        if is_pytorchs(function):
+    for owner, name, handler in handlers:
+        function = getattr(owner, name)
+        if is_pytorchs(function) and function.__name__ == name:
             handle(function, handler)

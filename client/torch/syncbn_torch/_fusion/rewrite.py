@@ -1,14 +1,16 @@
 """Rewrites a function so that its local variables may hold a deferred norm in place of a tensor.
 
 The copy has the same statements in the same order. It takes one more argument, a Pass of
-deferral.py, through which it makes its calls, additions and attribute look-ups:
+deferral.py, which it asks before each call, addition and attribute look-up:
 
-    out = self.bn(out)       out = P.call(P.look(self, "bn"), out)
-    out += x                 out = P.add_to(out, P.keep(x))
+    out = self.bn(out)       out = P.call(P.look(self, "bn").bn, out)()
+                             if out is P.pending: P.hold(lambda: out)
+    out += x                 out = P.add_to(out, P.keep(x))()
     return out * x           return P.plain(out) * P.plain(x)
 
 Every other operation gets its operands from `real` or `plain`, which run the deferred norm first.
-So no other code ever sees one, or runs while one is outstanding.
+So no other code ever sees one, or runs while one is outstanding. The lambda gives the Pass the
+variable's cell, into which it then puts the norm's output.
 
 Reading a variable that will be read again goes through `keep`, which counts the references. The
 `live` arguments below are the variables that may be read later.
@@ -17,8 +19,12 @@ Reading a variable that will be read again goes through `keep`, which counts the
 from __future__ import annotations
 
 import ast
+import sys
+from collections import Counter
 from types import CodeType
 from typing import Any, FrozenSet
+
+from .source import NotFollowed
 
 PASS = "_syncbn_pass"
 TENSOR_METHODS = frozenset(("add", "add_", "relu", "relu_"))
@@ -27,7 +33,10 @@ Names = FrozenSet[str]
 
 # These reach local variables without naming them, or let other code run in mid-function.
 _REFUSED_NAMES = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "set_trace", "_getframe"}
-_REFUSED_NODES = {"Global", "Nonlocal", "Yield", "YieldFrom", "ClassDef", "Match", "TypeAlias"}
+_KEYWORDS = {
+    **{kind: kind.lower() for kind in ("Global", "Nonlocal", "Yield", "Match")},
+    **{"YieldFrom": "yield", "ClassDef": "class", "TypeAlias": "type"},
+}
 _INQUIRIES = "len", "getattr", "hasattr", "isinstance"
 _COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
@@ -37,17 +46,42 @@ def _names_in(*nodes: ast.AST) -> Names:
     return frozenset(n.id for node in nodes for n in ast.walk(node) if isinstance(n, ast.Name))
 
 
+def _count_names(*nodes: ast.AST) -> Counter[str]:
+    return Counter(n.id for node in nodes for n in ast.walk(node) if isinstance(n, ast.Name))
+
+
+def _of_the_pass(name: str, place: Any) -> ast.expr:
+    """It is all on the first line, since a method's call is given the last line of its name."""
+    node = ast.Attribute(ast.Name(PASS, ast.Load()), name, ast.Load())
+    for part in (node, node.value):
+        part.lineno = part.end_lineno = place.lineno
+        part.col_offset = part.end_col_offset = place.col_offset
+    return node
+
+
 def _ask(method: str, place: ast.AST, *args: ast.expr) -> ast.Call:
-    function = ast.Attribute(ast.Name(PASS, ast.Load()), method, ast.Load())
-    call = ast.Call(function, list(args), [])
-    for node in (call, function, function.value):
-        ast.copy_location(node, place)
-    return call
+    return ast.copy_location(ast.Call(_of_the_pass(method, place), list(args), []), place)
+
+
+def _take(step: ast.expr) -> ast.Call:
+    return ast.copy_location(ast.Call(step, [], []), step)
+
+
+def _look_up(method: str, node: ast.Attribute, owner: ast.expr) -> ast.expr:
+    asked = _ask(method, node, owner, ast.Constant(node.attr))
+    return ast.copy_location(ast.Attribute(asked, node.attr, ast.Load()), node)
 
 
 def _if_pending(guarded: ast.expr, original: ast.expr) -> ast.expr:
-    pending = ast.Attribute(ast.Name(PASS, ast.Load()), "pending", ast.Load())
-    return ast.copy_location(ast.IfExp(pending, guarded, original), original)
+    choice = ast.IfExp(_of_the_pass("pending", original), guarded, original)
+    return ast.copy_location(choice, original)
+
+
+def _give_cell(method: str, name: str, place: ast.AST) -> ast.stmt:
+    no_arguments = ast.arguments([], [], None, [], [], None, [])
+    give = _ask(method, place, ast.Lambda(no_arguments, ast.Name(name, ast.Load())))
+    test = ast.Compare(ast.Name(name, ast.Load()), [ast.Is()], [_of_the_pass("pending", place)])
+    return ast.copy_location(ast.If(test, [ast.Expr(give)], []), place)
 
 
 def _flush(place: ast.AST) -> ast.stmt:
@@ -61,6 +95,15 @@ def _assign(name: str, value: ast.expr) -> ast.stmt:
 
 def _reassign(name: str, method: str, place: ast.AST) -> ast.stmt:
     return _assign(name, _ask(method, place, ast.Name(name, ast.Load())))
+
+
+def _place_of_call(node: ast.Call) -> ast.AST:
+    """In a chain of calls over several lines, Python reports each at its method's name."""
+    place, callee = ast.copy_location(ast.Pass(), node), node.func
+    is_chained = isinstance(callee, ast.Attribute) and callee.end_lineno != callee.lineno
+    if is_chained and sys.version_info >= (3, 10):
+        place.lineno, place.col_offset = callee.end_lineno or node.lineno, 0
+    return place
 
 
 def _is_a_look_up(node: ast.AST) -> bool:
@@ -82,7 +125,7 @@ def _is_an_item(node: ast.AST) -> bool:
 
 
 def _is_a_simple_call(node: ast.AST) -> bool:
-    """super() and logging look at their caller, so calls that pass no tensor stay as they are."""
+    """A call that passes no tensor stays as it is, which super() needs."""
     if not isinstance(node, ast.Call):
         return False
     if any(isinstance(a, ast.Starred) for a in node.args) or not all(k.arg for k in node.keywords):
@@ -114,6 +157,7 @@ class _Rewriter:
     def __init__(self, locals_: Names) -> None:
         # The variables that may hold a deferred norm.
         self.locals = locals_
+        self._blocks = 0
 
     def _is_local(self, node: ast.AST) -> bool:
         return isinstance(node, ast.Name) and node.id in self.locals
@@ -127,7 +171,7 @@ class _Rewriter:
         # Each of these makes a deferred norm real, so its references need no counting.
         guarded = node if isinstance(node, ast.Name) else self.deferrable(node, live)
         for link in reversed(chain):
-            guarded = _ask("look", link, guarded, ast.Constant(link.attr))
+            guarded = _look_up("look", link, guarded)
         if method:
             guarded = _ask(method, guarded, guarded)
         if isinstance(node, ast.Name) and not self._is_local(node):
@@ -145,9 +189,11 @@ class _Rewriter:
         if _is_a_simple_call(node):
             return self._call(node, live)
         if _is_a_sum(node):
-            return _ask("add", node, *self._operands([node.left, node.right], live))
+            return _take(_ask("add", node, *self._operands([node.left, node.right], live)))
         if _is_an_item(node):
-            return _ask("item", node, *self._operands([node.value, _key_of(node)], live))
+            # The key is a name or a constant, so it can be read twice.
+            node.value = _ask("index", node, *self._operands([node.value, _key_of(node)], live))
+            return node  # type: ignore[no-any-return]
         if isinstance(node, ast.IfExp):
             node.test = self.condition(node.test, live | _names_in(node.body, node.orelse))
             node.body, node.orelse = (self.deferrable(n, live) for n in (node.body, node.orelse))
@@ -155,24 +201,26 @@ class _Rewriter:
         return self.real(node, live)  # type: ignore[no-any-return]
 
     def _operands(self, nodes: list[ast.expr], live: Names) -> list[ast.expr]:
-        others = [_names_in(*nodes[:i], *nodes[i + 1 :]) for i in range(len(nodes))]
-        return [self.deferrable(node, live | names) for node, names in zip(nodes, others)]
+        each = [_names_in(node) for node in nodes]
+        counts = Counter(name for names in each for name in names)
+        live |= {name for name, count in counts.items() if count > 1}
+        return [self.deferrable(node, live) for node in nodes]
 
     def _call(self, node: ast.Call, live: Names) -> ast.expr:
         callee, values = node.func, [*node.args, *(keyword.value for keyword in node.keywords)]
         of_callee, of_values = _names_in(callee), _names_in(*values)
         if isinstance(callee, ast.Attribute) and callee.attr in TENSOR_METHODS:
             owner = self.deferrable(callee.value, live | of_values)
-            callee = _ask("method", callee, owner, ast.Constant(callee.attr))
+            callee = _look_up("method", callee, owner)
         elif not isinstance(callee, ast.Name):
             callee = self.deferrable(callee, live | of_values)
         values = self._operands(values, live | of_callee)
-        call = _ask("call", node, callee, *values[: len(node.args)])
+        call = _ask("call", _place_of_call(node), callee, *values[: len(node.args)])
         call.keywords = [
             ast.keyword(keyword.arg, value)
             for keyword, value in zip(node.keywords, values[len(node.args) :])
         ]
-        return call
+        return _take(call)
 
     def condition(self, node: Any, live: Names) -> Any:
         live |= _names_in(node)
@@ -197,7 +245,8 @@ class _Rewriter:
             or _is_an_item(node)
             or (isinstance(node, ast.BinOp) and _is_a_sum(node))
         ):
-            method = "real" if _may_run_a_norm(node) else "plain"
+            real = "real_in_a_block" if self._blocks else "real"
+            method = real if _may_run_a_norm(node) else "plain"
             return _ask(method, node, self.deferrable(node, live))
         if _compares_with_none(node):
             if not isinstance(node.left, ast.Name):
@@ -210,8 +259,8 @@ class _Rewriter:
         return self._with_real_parts(node, live)
 
     def _with_real_parts(self, node: Any, live: Names) -> Any:
-        names = [n.id for n in ast.walk(node) if isinstance(n, ast.Name)]
-        live |= {name for name in names if names.count(name) > 1}
+        if live != self.locals:
+            live |= {name for name, count in _count_names(node).items() if count > 1}
         for field, part in ast.iter_fields(node):
             if field in ("annotation", "returns", "type_params") or (
                 field == "body" and isinstance(node, _FUNCTIONS)
@@ -220,7 +269,9 @@ class _Rewriter:
             if isinstance(part, ast.AST):
                 setattr(node, field, self.real(part, live))
             elif isinstance(part, list) and part and isinstance(part[0], ast.stmt):
+                self._blocks += 1
                 part[:] = [new for old in part for new in self._real_statement(old)]
+                self._blocks -= 1
             elif isinstance(part, list):
                 part[:] = [self.real(p, live) if isinstance(p, ast.AST) else p for p in part]
         return node
@@ -272,11 +323,14 @@ class _Rewriter:
         target = self._target_of(node)
         if target and _is_a_sum(node):
             operands = [ast.copy_location(ast.Name(target, ast.Load()), node), node.value]
-            return [
-                _assign(target, _ask("add_to", node, *self._operands(operands, live - {target})))
-            ]
+            value: ast.expr = _take(
+                _ask("add_to", node, *self._operands(operands, live - {target}))
+            )
+            return [_assign(target, value), _give_cell("receive", target, node)]
         if target:
-            return [_assign(target, self.deferrable(node.value, live - {target}))]
+            value = self.deferrable(node.value, live - {target})
+            hold = [] if isinstance(value, ast.Constant) else [_give_cell("hold", target, node)]
+            return [_assign(target, value), *hold]
         if isinstance(node, ast.Return) and node.value:
             node.value = self.deferrable(node.value, frozenset())
         elif isinstance(node, ast.Expr) and _is_a_simple_call(node.value):
@@ -308,21 +362,22 @@ class _Rewriter:
         return [node]
 
 
-def rewrite(function: ast.FunctionDef, code: CodeType) -> bool:
-    """In place. Returns whether that is possible."""
-    if _REFUSED_NAMES.intersection(code.co_names) or any(
-        type(node).__name__ in _REFUSED_NODES for node in ast.walk(function)
-    ):
-        return False
+def rewrite(function: ast.FunctionDef, code: CodeType) -> None:
+    """In place."""
+    kinds = (type(node).__name__ for node in ast.walk(function))
+    refused = _REFUSED_NAMES.intersection(code.co_names) or set(map(_KEYWORDS.get, kinds)) - {None}
+    if refused:
+        message = f"uses {min(refused)}; move that into another function"  # type: ignore[type-var]
+        raise NotFollowed(message)
     arguments = function.args
     named = [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]
     first = function.body[0]
     # Another function could read a cell at any time. Leaving out self makes its attributes cheap.
     locals_ = frozenset(code.co_varnames) - {*code.co_cellvars, "self"}
-    start = [_reassign(a.arg, "unwrap", first) for a in named if a.arg not in locals_]
+    start = [_give_cell("receive", a.arg, first) for a in named if a.arg in locals_]
+    start += [_reassign(a.arg, "unwrap", first) for a in named if a.arg not in locals_]
     for rest in filter(None, (arguments.vararg, arguments.kwarg)):
         start.append(_reassign(rest.arg, "unwrap_all", first))
     function.body = [*start, *_Rewriter(locals_).block(function.body, frozenset())]
     arguments.kwonlyargs.append(ast.arg(PASS))
     arguments.kw_defaults.append(None)
-    return True

@@ -4,21 +4,14 @@ from __future__ import annotations
 
 import itertools
 import json
-import logging
 import subprocess
-import sys
 from typing import Sequence
 
 import torch.distributed as dist
 
-from syncbn_torch._errors import logger
-
 from .daemons import CONTROL
 from .group import Group
 from .scope import Scope
-
-if logger.level == logging.NOTSET:
-    logger.setLevel(logging.INFO)
 
 
 def count_layers(number: int) -> str:
@@ -47,13 +40,3 @@ def describe_group(layers: int, scope: Scope, group: Group | None) -> str:
     whom = f"the ranks of each node, among {ranks}" if scope.by_node else f"ranks {ranks}"
     path = _describe_path(group) if group else "through a daemon that the first step will choose"
     return f"{count_layers(layers)} synchronized over {whom}, {path}."
-
-
-def log_new_group(layers: int, scope: Scope, group: Group) -> None:
-    if dist.get_rank() != 0 or not logger.isEnabledFor(logging.INFO):
-        return
-    line = f"syncbn: {describe_group(layers, scope, group)}"
-    if logger.hasHandlers():
-        logger.info("%s", line)
-    else:
-        print(line, file=sys.stderr)

@@ -10,6 +10,8 @@ from torch import nn
 from syncbn_torch import _pickles
 from syncbn_torch._groups.scope import ALONE, Scope
 from syncbn_torch._links.link import LINK, Link
+
+from . import fusing
 from syncbn_torch._uneven.skips import Hook
 
 _FUSION = "_syncbn_fusion"
@@ -27,7 +29,7 @@ def upgrade(layer: nn.Module, state: dict[str, object]) -> dict[str, object]:
         state[LINK] = Link(ALONE)
     link = state.get(LINK)
     if state.pop(_FUSION, None) and isinstance(link, Link):
-        link.fuses = True
+        fusing.allow(link, fuse=True)
     return state
 
 

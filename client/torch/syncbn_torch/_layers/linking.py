@@ -93,7 +93,8 @@ def _load_link(
 ) -> Link:
     """This runs before the layer gets its state, so the patches are there to see that."""
     link = Link(scope, path)
-    link.is_converted, link.fuses = is_converted, fuses
+    link.is_converted = is_converted
+    fusing.allow(link, fuse=fuses)
     _prepare_class(link, kind)
     return link
 

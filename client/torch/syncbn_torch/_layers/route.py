@@ -43,7 +43,7 @@ def run(layer: Layer, call: Call) -> Tensor:
     if not support.serves(call.x):
         raise refusal(layer, support.wrong_device(call.x))
     if not is_dynamo_compiling() and call.link.fuses:
-        fusing.note_call(layer, call.residual, call.activation)
+        fusing.note_call(layer, call.x, call.residual, call.activation)
     if call.link.run_skipping is not None:
         return _run_skipping(layer, call)
     return synchronized.run(call)
@@ -74,7 +74,7 @@ def run_layer(
         y = run_usual_layer(layer, x, residual, activation, mask)
         if y is not None:
             if link.fuses:
-                fusing.note_call(layer, residual, activation)
+                fusing.note_call(layer, x, residual, activation)
             return y
     call = call_of(layer, x)
     call.residual, call.activation, call.mask = residual, activation, mask

@@ -16,14 +16,15 @@ from torch import Tensor, UntypedStorage, nn
 from syncbn_torch import _pickles
 from syncbn_torch._compat.modules import BatchNormBase
 from syncbn_torch._errors import BadInput, SyncBNError
-from syncbn_torch._groups import report, watchdog
+from syncbn_torch._groups import watchdog
 from syncbn_torch._groups.group import Group
 from syncbn_torch._groups.scope import Scope
 from syncbn_torch._groups.session import Session, current_group, session_for
 from syncbn_torch._native.library import library, mention_skips
 
-from . import models
+from . import announcement, models
 from .names import UNNAMED, Name, name_layer
+from .outcome import Outcome
 
 # The one attribute by which a layer holds its link.
 LINK = "_syncbn"
@@ -44,7 +45,7 @@ _by_token: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary(
 
 
 class Link:
-    """The extension reads `session`, `group`, `name`, `pending` and `run_skipping`."""
+    """The extension reads `group`, `name`, `pending` and `run_skipping`."""
 
     def __init__(self, scope: Scope, path: str = "") -> None:
         # The path is that in the first model which all ranks have converted or wrapped.
@@ -54,9 +55,7 @@ class Link:
         self.layer: Callable[[], nn.Module | None] | None = None
         self.kind: type[nn.Module] = BatchNormBase
         self.has_own_forward = False
-        self.fuses = self.is_prepared_to_fuse = False
-        # Of the last training call, if it fuses: whether it took an addition, and its activation.
-        self.fused_with: tuple[bool, int] | None = None
+        self.fuses, self.fusion = False, Outcome()
         # While a model with allow_skips is running, this runs the layer's calls.
         self.run_skipping: Callable[..., Tensor] | None = None
         self.session: Session | None = None
@@ -108,19 +107,22 @@ class Link:
         except SyncBNError as error:
             raise mention_skips(error) from None
         if forms and layer is not None:
-            layers = max(map(self._count_alike, models.find_models(layer)))
-            report.log_new_group(layers, self.scope, session.group)
+            links = max(map(self._find_alike, models.find_models(layer)), key=len)
+            outcomes, fuses = [each.fusion for each in links], any(each.fuses for each in links)
+            announcement.announce(self.scope, session.group, self.fusion, outcomes, fuses=fuses)
         self.name = name_layer(session, self.key, paths, is_given=bool(self.path))
         self.session, self.group = session, session.group
         # The statistics of forward calls that have not been differentiated.
         self.pending: deque[weakref.ref[UntypedStorage]] = deque(maxlen=_MOST_PENDING_CALLS)
 
-    def _count_alike(self, model: nn.Module) -> int:
-        scopes = (layer._syncbn.scope.name for _, layer in layers_in(model) if layer.training)
-        return sum(name == self.scope.name for name in scopes)
+    def _find_alike(self, model: nn.Module) -> list[Link]:
+        links = (layer._syncbn for _, layer in layers_in(model) if layer.training)
+        return [link for link in links if link.scope.name == self.scope.name]
 
     def name_for_backward(self, saved: UntypedStorage) -> Name:
         """Ranks must differentiate a layer's calls in one order. Usually that is from the last."""
+        if announcement.waiting:
+            announcement.log_waiting(at_exit=False)
         pending = self.pending
         if pending and pending[-1]() is saved:
             pending.pop()

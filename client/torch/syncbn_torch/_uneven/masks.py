@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from syncbn_torch._compat import autograd, compiler
 from syncbn_torch._errors import BadInput
+from syncbn_torch._groups import support
 
 
 class _Block:
@@ -47,6 +48,7 @@ class masked:
         global has_blocks
         for mask in masks:
             _check_type(mask)
+        support.require_build()
         _prepare()
         self.masks, has_blocks = masks, True
 
