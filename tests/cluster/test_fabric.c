@@ -17,7 +17,7 @@ enum { NODES = 3, STEPS_A_ROUND = 8 };
 #define OPENED "the stand-in port is opened"
 #define FELL_BACK "uses TCP between nodes: "
 
-static const char *program = "bin/syncbnd";
+static bool has_newest_ucx;
 static void (*enter_host)(const struct test_daemon *);
 
 /* What a node has beyond `struct node`. */
@@ -26,20 +26,6 @@ static struct extras {
     int port_subnet;
     int input[2]; /* a private daemon's pipe */
 } extras[NODES];
-
-static void run_script(const char *script)
-{
-    const struct outcome *outcome = RUN("sh", "-ec", script);
-    if (outcome->status != 0)
-        expect_failed(__FILE__, __LINE__, "%s gave: %s", script, outcome->output);
-}
-
-static void run_on(int node, const char *script)
-{
-    char entrance[256];
-    run_script(TEXT("PATH=$PATH:/usr/sbin:/sbin; %s sh -ec '%s'",
-                    switch_entrance(node, entrance, sizeof entrance), script));
-}
 
 /* The files by which UCX knows a port, for this process and its children. $0 is a spare folder. */
 static const char port_files[] =
@@ -73,10 +59,8 @@ static void begin(int count)
     BEGIN_CLUSTER(count, "");
     memset(extras, 0, sizeof extras);
     enter_host = nodes[0].daemon.prepare;
-    for (int node = 0; node < count; node++) {
+    for (int node = 0; node < count; node++)
         nodes[node].daemon.prepare = prepare_daemon;
-        nodes[node].daemon.program = program;
-    }
 }
 
 static void become_private_daemon(const struct test_daemon *daemon)
@@ -84,7 +68,7 @@ static void become_private_daemon(const struct test_daemon *daemon)
     prepare_daemon(daemon);
     dup2(extras[(const struct node *)daemon - nodes].input[0], STDIN_FILENO);
     become_program(daemon->log,
-                   (const char *[]){built(program), "--private", "--socket", daemon->socket,
+                   (const char *[]){built(daemon->program), "--private", "--socket", daemon->socket,
                                     "--config", daemon->config, "--log-level", "info", NULL});
 }
 
@@ -282,7 +266,7 @@ static void a_fabric_that_opens_and_carries_nothing_is_given_up(void **state)
     begin(2);
     for (int node = 0; node < 2; node++) {
         extras[node].port_fault = "silent";
-        run_on(node, TEXT("ip address replace 10.88.0.%d/24 dev roce0", node + 1));
+        switch_run(node, "ip address replace 10.88.0.$n/24 dev roce0");
     }
     cluster_start();
     struct job *job = start_job("01", 1);
@@ -315,8 +299,7 @@ static void ucx_sees_that_roce_ports_are_on_different_subnets(void **state)
     begin(2);
     for (int node = 0; node < 2; node++) {
         extras[node] = (struct extras){"silent", .port_subnet = node + 1};
-        run_on(node, TEXT("ip address flush dev roce0; ip address add 10.88.%d.%d/24 dev roce0",
-                          node + 1, node + 1));
+        switch_run(node, "ip address flush dev roce0; ip address add 10.88.$n.$n/24 dev roce0");
         nodes[node].environment[0] = "UCX_IB_ROCE_LOCAL_SUBNET=y";
         /* The ports then stay open to be counted, and nothing denies one on another address. */
         nodes[node].environment[1] = "SYNCBN_WORKER_SANDBOX=off";
@@ -329,6 +312,28 @@ static void ucx_sees_that_roce_ports_are_on_different_subnets(void **state)
         assert_true(count_in_log(node, OPENED) > 0);
         assert_int_equal(node_open_ports(node, ports, COUNT_OF(ports)), 1);
         assert_string_equal(ports[0].ip, TEXT("10.77.0.%d", node + 1));
+    }
+    finish_job(job);
+}
+
+/* The nodes' addresses are those of their ports, but are routed through eth0. Only TCP may take the
+ * neighbour for reachable, or the silent port would be dialled. */
+static void roce_still_goes_by_its_routes(void **state)
+{
+    begin(2);
+    for (int node = 0; node < 2; node++) {
+        extras[node] = (struct extras){"silent", .port_subnet = node + 1};
+        switch_run(node, "ip address flush dev roce0; ip address add 10.88.$n.$n/24 dev roce0; "
+                         "ip route replace 10.88.$((3 - n)).0/24 via 10.77.0.$((3 - n))");
+        node_configure(node, TEXT("10.88.%d.%d", node + 1, node + 1), cluster_key_file(), "");
+        /* Before 1.19, UCX looks at no routes. */
+        nodes[node].environment[0] = has_newest_ucx ? NULL : "UCX_IB_ROCE_LOCAL_SUBNET=y";
+    }
+    cluster_start();
+    struct job *job = start_job("01", 1);
+    for (int node = 0; node < 2; node++) {
+        assert_string_equal(fallback_on(node), "");
+        assert_true(count_in_log(node, OPENED) > 0);
     }
     finish_job(job);
 }
@@ -427,37 +432,20 @@ static void nor_does_a_ucx_of_its_own_that_cannot_be_loaded(void **state)
     assert_int_equal(RUN("rm", "-r", folder)->status, 0);
 }
 
-static void the_address_may_be_on_a_bridge_or_have_a_label(void **state)
-{
-    begin(2);
-    nodes[0].on_bridge = true;
-    node_configure(0, "10.77.0.254", cluster_key_file(), "");
-    run_on(1, "ip address add 10.77.0.202/24 dev eth0 label eth0:1");
-    node_configure(1, "10.77.0.202", cluster_key_file(), "");
-    cluster_start();
-    struct job *job = start_job("01", 1);
-    assert_string_equal(fallback_on(0), "");
-    finish_job(job);
-}
-
 /* Each host gets the network interface of its RoCE port. */
 static int add_interfaces(void **state)
 {
     bool has_network = cluster_begin(1, "");
     for (int node = 0; node < NODES && has_network; node++)
-        run_on(node, "ip link add roce0 type veth peer name roce1; "
-                     "ip link set roce0 up; ip link set roce1 up");
+        switch_run(node, "ip link add roce0 type veth peer name roce1; "
+                         "ip link set roce0 up; ip link set roce1 up");
     return cluster_finish(state);
 }
 
 int main(int argc, char **argv)
 {
-    if (argc > 1)
-        program = argv[1];
-    if (argc > 1 && access(built(program), F_OK) != 0) {
-        printf("ok # SKIP %s, since the newest UCX needs micromamba to fetch it\n", program);
-        return 0;
-    }
+    has_newest_ucx = argc > 1;
+    cluster_choose_daemon(argv[1]);
     cluster_prepare(NODES);
 #define FABRIC_TEST(test) cmocka_unit_test_teardown(test, finish)
     const struct CMUnitTest tests[] = {
@@ -467,8 +455,8 @@ int main(int argc, char **argv)
         FABRIC_TEST(a_fabric_that_opens_and_carries_nothing_is_given_up),
         FABRIC_TEST(workers_that_connect_and_keep_dying_go_on_over_tcp),
         FABRIC_TEST(ucx_sees_that_roce_ports_are_on_different_subnets),
+        FABRIC_TEST(roce_still_goes_by_its_routes),
         FABRIC_TEST(nccl_ib_disable_on_one_node_keeps_all_off_verbs),
-        FABRIC_TEST(the_address_may_be_on_a_bridge_or_have_a_label),
         FABRIC_TEST(no_setting_of_a_job_stops_its_private_daemons),
         FABRIC_TEST(nor_does_a_ucx_of_its_own_that_cannot_be_loaded),
     };

@@ -1,4 +1,4 @@
-# The fabric test's stand-in port, and a second run of that test on the newest UCX.
+# The fabric test's stand-in port, and a second run of the tests that depend on UCX's release.
 STAND_IN_VERBS := $(BUILD)/tests/sim/libverbs-stand-in.so
 $(STAND_IN_VERBS): $(call objects,tests/sim/verbs/verbs.c)
 	$(call link,-shared)
@@ -18,4 +18,4 @@ $(NEWEST_UCX_DAEMON): $(DAEMON) $(WORKER) | $(NEWEST_UCX_LIBRARY)
 	$(Q)test ! -e $| || { install -D $(WORKER) $(NEWEST_UCX_WORKER) && \
 	    patchelf --set-rpath $(dir $|) $(NEWEST_UCX_WORKER) && install -D $< $@; }
 
-NEWEST_UCX_CHECK := '$(BUILD)/tests/cluster-fabric $(NEWEST_UCX_DAEMON:$(BUILD)/%=%)'
+NEWEST_UCX_CHECK := $(foreach area,fabric routes,'$(BUILD)/tests/cluster-$(area) $(NEWEST_UCX_DAEMON:$(BUILD)/%=%)')

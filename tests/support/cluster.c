@@ -4,6 +4,7 @@
 
 #include <arpa/inet.h>
 #include <linux/securebits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -14,6 +15,7 @@ struct node nodes[MOST_HOSTS];
 static enum { NO_NETWORK, ON_SWITCH, ON_LOOPBACK } network;
 static int ports[MOST_HOSTS];
 static char directory[64], key_file[96];
+static const char *daemon_program = "bin/syncbnd";
 
 void cluster_prepare(int hosts)
 {
@@ -21,6 +23,17 @@ void cluster_prepare(int hosts)
         network = ON_LOOPBACK;
     else if (network != ON_SWITCH)
         network = switch_create(hosts) ? ON_SWITCH : NO_NETWORK;
+}
+
+void cluster_choose_daemon(const char *program)
+{
+    if (!program)
+        return;
+    daemon_program = program;
+    if (access(built(program), F_OK) != 0) {
+        printf("ok # SKIP %s, since the newest UCX needs micromamba to fetch it\n", program);
+        exit(EXIT_SUCCESS);
+    }
 }
 
 static void prepare_daemon(const struct test_daemon *daemon)
@@ -61,6 +74,7 @@ bool cluster_begin(int count, const char *extra)
         nodes[node] = (struct node){.exists = true};
         daemon_set_up(&nodes[node].daemon);
         nodes[node].daemon.prepare = prepare_daemon;
+        nodes[node].daemon.program = daemon_program;
         ports[node] = CLUSTER_PORT;
         holders[node] = network == ON_LOOPBACK ? reserve_port(&ports[node]) : -1;
         node_configure(node, network == ON_LOOPBACK ? "127.0.0.1" : TEXT("10.77.0.%d", node + 1),

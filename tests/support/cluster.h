@@ -21,6 +21,10 @@ extern struct node nodes[MOST_HOSTS];
  * machine's loopback interface instead. */
 void cluster_prepare(int hosts);
 
+/* Has the nodes run another daemon in the build, unless `program` is NULL. That daemon's workers
+ * have the newest UCX. If it is missing, this reports a skip and exits. */
+void cluster_choose_daemon(const char *program);
+
 /* Gives `count` nodes a configuration, with `extra` at the end of [cluster], and starts none.
  * Returns false if there is no network for them. */
 bool cluster_begin(int count, const char *extra);

@@ -19,7 +19,7 @@ static int namespaces[MOST_HOSTS][COUNT_OF(kinds)];
 static void run_shell(const char *script)
 {
     const struct outcome *outcome =
-        RUN("sh", "-ec", TEXT("PATH=$PATH:/usr/sbin:/sbin; %s", script));
+        RUN("sh", "-ec", "PATH=$PATH:/usr/sbin:/sbin; eval \"$0\"", script);
     if (outcome->status != 0)
         expect_failed(__FILE__, __LINE__, "%s gave: %s", script, outcome->output);
 }
@@ -113,6 +113,18 @@ const char *switch_entrance(int host, char *out, size_t size)
     const char *own = TEXT("/proc/%d/fd", getpid());
     return format_text(out, size, "nsenter --net=%s/%d --uts=%s/%d --mount=%s/%d", own,
                        namespaces[host][0], own, namespaces[host][1], own, namespaces[host][2]);
+}
+
+void switch_run(int host, const char *script)
+{
+    pid_t child = fork_child();
+    if (child == 0) {
+        switch_enter(host);
+        setenv("n", TEXT("%d", host + 1), 1);
+        run_shell(script);
+        _exit(EXIT_SUCCESS);
+    }
+    EXPECT(wait_for_child(child) == 0);
 }
 
 void switch_cut(int host, bool cut)

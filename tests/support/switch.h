@@ -22,6 +22,9 @@ void switch_enter(int host);
 /* The same for another program: a command line to put before its own. */
 const char *switch_entrance(int host, char *out, size_t size);
 
+/* Runs a shell script on a host, which must succeed. In it, $n is the host's number plus 1. */
+void switch_run(int host, const char *script);
+
 /* Packets to and from a host that is cut off just vanish. */
 void switch_cut(int host, bool cut);
 

@@ -66,11 +66,22 @@ static void nothing_listens_on_another_address(void **state)
     close(everywhere);
 }
 
+static void an_address_of_a_nat_is_refused(void **state)
+{
+    struct address outside = {{[10] = 0xff, 0xff, 192, 0, 2, 77}, 0};
+    struct sbn_error error;
+    char name[16];
+    interpose_set_up(&outside, true, SANDBOX_ON);
+    assert_int_equal(interpose_find_interface(name, sizeof name, &error), SBN_ERR_NETWORK);
+    assert_contains(error.text, "192.0.2.77, which is not one of its addresses");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(nobody_gets_in_then_only_neighbours_and_then_nobody),
         cmocka_unit_test(nothing_listens_on_another_address),
+        cmocka_unit_test(an_address_of_a_nat_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,6 +1,5 @@
 #include "daemon/worker/sandbox/interpose.h"
 
-#include <dlfcn.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <sys/eventfd.h>
@@ -12,6 +11,8 @@ enum { MOST_LISTENERS = 16, MOST_REFUSALS_AT_ONCE = 16 };
 /* UCX accepts on a thread of its own. */
 static struct {
     struct address own;
+    union socket_address own_socket;
+    socklen_t own_size;
     enum sandbox_mode mode;
     bool binds, shows_other_interfaces;
     const struct remote_worker *remotes;
@@ -25,6 +26,7 @@ void interpose_set_up(const struct address *own, bool is_ucx, enum sandbox_mode 
 {
     guard.own = *own;
     guard.own.port = 0;
+    guard.own_size = address_to_socket(&guard.own, &guard.own_socket);
     guard.binds = is_ucx;
     guard.mode = is_ucx ? mode : SANDBOX_OFF;
 }
@@ -66,46 +68,91 @@ static bool is_internet(const struct sockaddr *socket)
     return socket && (socket->sa_family == AF_INET || socket->sa_family == AF_INET6);
 }
 
-static bool has_own_address(const struct ifaddrs *entry, const char *interface)
+/* On any interface, if that is NULL. */
+static const struct ifaddrs *find_own(const struct ifaddrs *entry, const char *interface)
 {
     while (entry && !(is_internet(entry->ifa_addr) && is_own(entry->ifa_addr) &&
-                      strcmp(entry->ifa_name, interface) == 0))
+                      (!interface || strcmp(entry->ifa_name, interface) == 0)))
         entry = entry->ifa_next;
-    return entry != NULL;
+    return entry;
+}
+
+/* The libraries want the address on a running interface that /sys knows by that name. The kernel
+ * routes by the address alone, so where there is no such interface, lo will do. */
+static void make_own_usable(struct ifaddrs *entries)
+{
+    static struct ifaddrs on_lo = {.ifa_name = "lo",
+                                   .ifa_flags = IFF_UP | IFF_RUNNING,
+                                   .ifa_addr = &guard.own_socket.any,
+                                   .ifa_netmask = &guard.own_socket.any};
+    for (struct ifaddrs *entry = entries; entry; entry = entry->ifa_next) {
+        /* An address may have a label in place of the name, such as eth0:1. */
+        *strchrnul(entry->ifa_name, ':') = '\0';
+        if (is_internet(entry->ifa_addr) && is_own(entry->ifa_addr)) {
+            char path[64];
+            snprintf(path, sizeof path, "/sys/class/net/%s", entry->ifa_name);
+            if (access(path, F_OK) != 0)
+                entry->ifa_name = on_lo.ifa_name;
+            entry->ifa_flags |= on_lo.ifa_flags;
+        }
+        /* A local route gives the node addresses that no interface lists. */
+        if (!entry->ifa_next && !find_own(entries, NULL)) {
+            entry->ifa_next = &on_lo;
+            break;
+        }
+    }
 }
 
 /* The setting that picks devices can name no address, and would shut RDMA devices out too. */
 int getifaddrs(struct ifaddrs **ifap)
 {
-    int (*next)(struct ifaddrs **);
-    *(void **)&next = dlsym(RTLD_NEXT, "getifaddrs");
-    if (next(ifap) != 0)
+    if (ORIGINAL(getifaddrs)(ifap) != 0)
         return -1;
-    /* UCX would not find an address that has a label, such as eth0:1. */
-    for (struct ifaddrs *entry = *ifap; entry; entry = entry->ifa_next)
-        *strchrnul(entry->ifa_name, ':') = '\0';
+    make_own_usable(*ifap);
     for (struct ifaddrs *entry = *ifap; entry; entry = entry->ifa_next)
         if (is_internet(entry->ifa_addr) && !is_own(entry->ifa_addr) &&
-            (!guard.shows_other_interfaces || has_own_address(*ifap, entry->ifa_name)))
+            (!guard.shows_other_interfaces || find_own(*ifap, entry->ifa_name)))
             entry->ifa_addr->sa_family = AF_UNSPEC;
     return 0;
 }
 
+bool interpose_find_address(const char *interface, int family, struct sockaddr *address)
+{
+    struct ifaddrs *entries;
+    if (family != guard.own_socket.any.sa_family || getifaddrs(&entries) != 0)
+        return false;
+    bool found = find_own(entries, interface) != NULL;
+    freeifaddrs(entries);
+    if (found && address)
+        memcpy(address, &guard.own_socket, guard.own_size);
+    return found;
+}
+
+static bool is_foreign(void)
+{
+    int probe = socket(guard.own_socket.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (probe < 0)
+        return false;
+    bool foreign =
+        bind(probe, &guard.own_socket.any, guard.own_size) != 0 && errno == EADDRNOTAVAIL;
+    close(probe);
+    return foreign;
+}
+
 sbn_status interpose_find_interface(char *name, size_t size, struct sbn_error *error)
 {
-    struct ifaddrs *entries, *entry;
+    if (is_foreign())
+        return sbn_fail(error, SBN_ERR_NETWORK,
+                        "the group knows this node as %s, which is not one of its addresses; use a "
+                        "network without NAT between the nodes",
+                        ADDRESS_TEXT(&guard.own));
+    struct ifaddrs *entries;
     if (getifaddrs(&entries) != 0)
         return sbn_fail(error, SBN_ERR_SYSTEM, "cannot list the network interfaces: %m");
-    for (entry = entries; entry && !is_internet(entry->ifa_addr);)
-        entry = entry->ifa_next;
-    sbn_status status = SBN_OK;
-    if (entry && (entry->ifa_flags & IFF_RUNNING))
-        snprintf(name, size, "%s", entry->ifa_name);
-    else
-        status = sbn_fail(error, SBN_ERR_NETWORK, "no running interface has the address %s",
-                          ADDRESS_TEXT(&guard.own));
+    const struct ifaddrs *own = find_own(entries, NULL);
+    snprintf(name, size, "%s", own ? own->ifa_name : "");
     freeifaddrs(entries);
-    return status;
+    return SBN_OK;
 }
 
 int listen(int fd, int n)
@@ -129,10 +176,8 @@ int listen(int fd, int n)
 /* Neighbours know this node by one address, whichever the route would choose. */
 int connect(int fd, __CONST_SOCKADDR_ARG addr, socklen_t len)
 {
-    union socket_address source;
-    socklen_t size = address_to_socket(&guard.own, &source);
-    if (guard.binds && addr.__sockaddr__->sa_family == source.any.sa_family)
-        (void)!bind(fd, &source.any, size);
+    if (guard.binds && addr.__sockaddr__->sa_family == guard.own_socket.any.sa_family)
+        (void)!bind(fd, &guard.own_socket.any, guard.own_size);
     return (int)syscall(SYS_connect, fd, addr.__sockaddr__, len);
 }
 

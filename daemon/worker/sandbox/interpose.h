@@ -5,6 +5,11 @@
 
 #include "daemon/protocol/protocol.h"
 
+#include <dlfcn.h>
+
+/* The library's function that the worker's of the same name hides. */
+#define ORIGINAL(function) (__extension__(__typeof__(&(function))) dlsym(RTLD_NEXT, #function))
+
 /* Shows the library no address but `own`. For UCX it also lets nobody in, as `mode` says. */
 void interpose_set_up(const struct address *own, bool is_ucx, enum sandbox_mode mode);
 
@@ -17,5 +22,8 @@ void interpose_admit(const struct remote_worker *remotes, int count);
 /* Closes the listening sockets for good. */
 void interpose_close(void);
 
-/* Writes the name of the interface that has the address. */
+/* Whether the interface has `own`, in that family. If so, writes it to `address`, unless NULL. */
+bool interpose_find_address(const char *interface, int family, struct sockaddr *address);
+
+/* Writes the name of an interface on which the library finds `own`. */
 sbn_status interpose_find_interface(char *name, size_t size, struct sbn_error *error);
