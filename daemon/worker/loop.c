@@ -1,5 +1,6 @@
 /* The worker polls while exchanges come. When they stop it sleeps until a rank rings or the
- * transport has work. A GPU cannot ring, so while one may post it only naps. polling.h decides. */
+ * transport has work. A GPU cannot ring, and some networks raise no events, so while it waits for
+ * either it only naps. polling.h decides. */
 #include "daemon/worker/loop.h"
 
 #include "daemon/worker/affinity.h"
@@ -51,12 +52,12 @@ static bool sleep_until_needed(struct loop *loop, int audience, uint64_t longest
         return false;
     }
     const struct transport *transport = loop->exchange.transport;
-    int network = transport ? transport->prepare_to_sleep() : TRANSPORT_IS_IDLE;
+    int network = transport ? transport->prepare_to_sleep() : TRANSPORT_HAS_NO_EVENTS;
     if (network == TRANSPORT_HAS_WORK)
         return false;
     uint64_t deadline = reporter_deadline(&loop->exchange.reporter, loop->exchange.local);
     longest = MIN(longest, sbn_time_left(deadline, now));
-    if (network == TRANSPORT_NEEDS_NAPS)
+    if (loop->exchange.stage == STAGE_ALLREDUCE)
         longest = MIN(longest, sbn_nap(now - loop->polling.last_news));
     loop->polling.slept_at = now;
     if (control_sleep(WORKER_DOORBELL, network, longest)) {

@@ -226,7 +226,7 @@ static sbn_status progress(const struct partial **total, struct sbn_error *error
 
 static int prepare_to_sleep(void)
 {
-    return nccl.state == READY && !nccl.own ? TRANSPORT_IS_IDLE : TRANSPORT_NEEDS_NAPS;
+    return TRANSPORT_HAS_NO_EVENTS;
 }
 
 const struct transport nccl_transport = {load,  get_address, admit,           connect_all,

@@ -27,10 +27,11 @@ struct transport {
     /* Sets *total once for each start, and otherwise NULL. */
     sbn_status (*progress)(const struct partial **total, struct sbn_error *error);
 
-    /* Returns a descriptor that becomes readable when `progress` has work, or one of these. */
+    /* Returns a descriptor that may become readable when `progress` has work, or one of these. It
+     * only shortens a nap: UCX gives one for EFA too, where no event ever comes. */
     int (*prepare_to_sleep)(void);
 };
 
-enum { TRANSPORT_IS_IDLE = -1, TRANSPORT_NEEDS_NAPS = -2, TRANSPORT_HAS_WORK = -3 };
+enum { TRANSPORT_HAS_NO_EVENTS = -1, TRANSPORT_HAS_WORK = -2 };
 
 extern const struct transport ucx_transport, nccl_transport;

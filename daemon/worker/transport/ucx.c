@@ -303,7 +303,7 @@ static int prepare_to_sleep(void)
     ucs_status_t status = ucp_worker_arm(ucx.worker);
     if (status == UCS_OK)
         return ucx.events;
-    return status == UCS_ERR_BUSY ? TRANSPORT_HAS_WORK : TRANSPORT_NEEDS_NAPS;
+    return status == UCS_ERR_BUSY ? TRANSPORT_HAS_WORK : TRANSPORT_HAS_NO_EVENTS;
 }
 
 const struct transport ucx_transport = {load,  get_address, admit,           connect_all,
