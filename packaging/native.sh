@@ -38,6 +38,17 @@ carry_licence() {
     fi
 }
 
+# Usage: clear_prefix FILE
+# A conda package looks for settings and plugins under the prefix that it was built in. libibverbs
+# warns unless its folder of settings exists, so it gets one that holds no file.
+clear_prefix() {
+    local offset path
+    while IFS=: read -r offset path; do
+        [[ $path == */libibverbs.d ]] && path=/sys/class || path=/nonexistent/${path#*_placehold*/}
+        printf '%s\0' "$path" | dd of="$1" bs=1 seek="$offset" conv=notrunc status=none
+    done < <(LC_ALL=C grep -aboE '/[[:graph:]]*_placehold[_a-z]*/[[:graph:]]*' "$1")
+}
+
 # Usage: carry_library FILE PLACE
 carry_library() {
     local file
@@ -45,6 +56,7 @@ carry_library() {
     carry_licence "$file"
     [[ -z $toolchain || $file != "$toolchain"/* ]] || file=$(package_of "$file")/${file#"$toolchain"/}
     carry "$file" "$2"
+    clear_prefix "$out/$2"
 }
 
 # Usage: find_libraries FILE...
@@ -80,4 +92,6 @@ done
 for library in "${libraries[@]}"; do
     [ -e "$out/lib/${library##*/}" ] || carry_library "$library" "lib/${library##*/}"
 done
-[ -z "$toolchain" ] || carry_licence "$(realpath "$toolchain"/targets/*/lib/libcudart_static.a)"
+for library in ${toolchain:+"$toolchain"/targets/*/lib/libcudart_static.a}; do
+    [ ! -e "$library" ] || carry_licence "$(realpath "$library")"
+done
