@@ -21,7 +21,7 @@ $(DAEMON_WITHOUT_HTTP): $(DAEMON_OBJECTS) $(call objects,daemon/monitor/no_http.
 
 # UCX stays out of the daemon, since it hooks signals.
 # Libraries that the worker loads must find its own versions of these.
-INTERPOSED := accept accept4 connect listen getifaddrs \
+INTERPOSED := accept accept4 connect listen getifaddrs scandir \
               ucs_netlink_is_best_route ucs_netlink_route_exists ucs_netif_get_addr ucs_netif_is_active
 UCX_FOLDER = $(filter-out /usr/lib/% /usr/lib64,$(shell pkg-config --variable=libdir ucx))
 WORKER_LIBS = $(INTERPOSED:%=-Wl,--export-dynamic-symbol=%) $(call libraries,libseccomp ucx) $(UCX_FOLDER:%=-Wl,-rpath,%)

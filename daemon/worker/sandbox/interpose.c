@@ -1,5 +1,6 @@
 #include "daemon/worker/sandbox/interpose.h"
 
+#include <dirent.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <sys/eventfd.h>
@@ -114,6 +115,24 @@ int getifaddrs(struct ifaddrs **ifap)
             (!guard.shows_other_interfaces || find_own(*ifap, entry->ifa_name)))
             entry->ifa_addr->sa_family = AF_UNSPEC;
     return 0;
+}
+
+/* From 1.16 UCX lists the interfaces with this, and a container may show none, not even lo. */
+int scandir(const char *restrict dir, struct dirent ***restrict namelist,
+            int (*selector)(const struct dirent *),
+            int (*cmp)(const struct dirent **, const struct dirent **))
+{
+    if (strcmp(dir, "/sys/class/net") != 0 || access("/sys/class/net/lo", F_OK) == 0)
+        return ORIGINAL(scandir)(dir, namelist, selector, cmp);
+    struct dirent *lo = malloc(sizeof *lo);
+    *namelist = lo ? malloc(sizeof(struct dirent *)) : NULL;
+    if (!*namelist) {
+        free(lo);
+        return -1;
+    }
+    *lo = (struct dirent){.d_type = DT_LNK, .d_name = "lo"};
+    **namelist = lo;
+    return 1;
 }
 
 bool interpose_find_address(const char *interface, int family, struct sockaddr *address)

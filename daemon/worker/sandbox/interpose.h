@@ -1,6 +1,8 @@
 /* Guards the TCP sockets that UCX opens. It authenticates nobody, and whoever talks to it controls
  * the process. A socket filter would need root, so the worker defines the socket calls itself, and
- * the dynamic linker gives UCX these. Other fabrics never get here, and do not notice. */
+ * the dynamic linker gives UCX these. Other fabrics never get here, and do not notice.
+ *
+ * It also shows the libraries the node's one address, on an interface that they accept. */
 #pragma once
 
 #include "daemon/protocol/protocol.h"
