@@ -1,5 +1,5 @@
 /* A group finds a transport, whatever the fabric and the job's settings are. An argument names
- * another daemon in the build, whose workers have another UCX. */
+ * another daemon in the build, whose workers have the wheel's UCX. */
 #include "tests/support/cluster.h"
 #include "tests/support/process.h"
 #include "tests/support/unit.h"
@@ -17,34 +17,40 @@ enum { NODES = 3, STEPS_A_ROUND = 8 };
 #define OPENED "the stand-in port is opened"
 #define FELL_BACK "uses TCP between nodes: "
 
-static bool has_newest_ucx;
+static bool has_wheels_ucx;
 static void (*enter_host)(const struct test_daemon *);
 
 /* What a node has beyond `struct node`. */
 static struct extras {
     const char *port_fault; /* NULL for no port; tests/sim/verbs/verbs.c lists them */
     int port_subnet;
-    int input[2]; /* a private daemon's pipe */
+    bool has_real_verbs; /* which finds the port's files, and no driver for it */
+    int input[2];        /* a private daemon's pipe */
 } extras[NODES];
 
-/* The files by which UCX knows a port, for this process and its children. $0 is a spare folder. */
+/* The files by which UCX and libibverbs know a port, for this process and its children. $0 is a
+ * spare folder. */
 static const char port_files[] =
     "mount -t tmpfs none $0; cd $0; mkdir -p dev/shm dev/infiniband class/net; "
     "for name in null urandom; do touch dev/$name; mount --bind /dev/$name dev/$name; done; "
     "touch dev/infiniband/uverbs0; mount --bind /dev/null dev/infiniband/uverbs0; "
     "mount --bind /sys/class/net class/net; gid=class/infiniband/standin0/ports/1/gid_attrs; "
     "mkdir -p $gid/types $gid/ndevs; echo RoCE v2 >$gid/types/0; echo roce0 >$gid/ndevs/0; "
+    "verbs=class/infiniband_verbs; mkdir -p $verbs/uverbs0; echo 6 >$verbs/abi_version; "
+    "echo standin0 >$verbs/uverbs0/ibdev; echo 1:3 >$verbs/uverbs0/dev; "
     "mount --rbind class /sys/class; mount --rbind dev /dev; cd /; umount -l $0";
 
 static void prepare_daemon(const struct test_daemon *daemon)
 {
     int node = (int)((const struct node *)daemon - nodes);
-    if (extras[node].port_fault) {
+    if (extras[node].port_fault || extras[node].has_real_verbs) {
         /* The files go in a copy of the host's mounts, which the daemon must then not leave. */
         switch_enter(node);
         EXPECT(unshare(CLONE_NEWNS) == 0);
         EXPECT(RUN("sh", "-ec", port_files, daemon->directory)->status == 0);
         nodes[node].on_bridge = true;
+    }
+    if (extras[node].port_fault) {
         setenv("LD_PRELOAD", built("tests/sim/libverbs-stand-in.so"), 1);
         setenv("IBV_STAND_IN", extras[node].port_fault, 1);
         setenv("IBV_STAND_IN_ADDRESS", TEXT("10.88.%d.%d", extras[node].port_subnet, node + 1), 1);
@@ -327,7 +333,7 @@ static void roce_still_goes_by_its_routes(void **state)
                          "ip route replace 10.88.$((3 - n)).0/24 via 10.77.0.$((3 - n))");
         node_configure(node, TEXT("10.88.%d.%d", node + 1, node + 1), cluster_key_file(), "");
         /* Before 1.19, UCX looks at no routes. */
-        nodes[node].environment[0] = has_newest_ucx ? NULL : "UCX_IB_ROCE_LOCAL_SUBNET=y";
+        nodes[node].environment[0] = has_wheels_ucx ? NULL : "UCX_IB_ROCE_LOCAL_SUBNET=y";
     }
     cluster_start();
     struct job *job = start_job("01", 1);
@@ -336,6 +342,55 @@ static void roce_still_goes_by_its_routes(void **state)
         assert_true(count_in_log(node, OPENED) > 0);
     }
     finish_job(job);
+}
+
+static void the_wheel_passes_over_other_adapters_in_silence(void **state)
+{
+    begin(2);
+    extras[0].has_real_verbs = extras[1].has_real_verbs = true;
+    nodes[1].environment[0] = "IBV_SHOW_WARNINGS=1";
+    cluster_start();
+    struct job *job = start_job("01", 1);
+    assert_string_equal(fallback_on(0), "");
+    finish_job(job);
+    assert_int_equal(count_in_log(0, "libibverbs") + count_in_log(0, "UCX "), 0);
+    /* A kernel with RDMA lists its own adapters instead. */
+    if (access("/sys/class/infiniband", F_OK) == 0)
+        SKIP("libibverbs does not see the port");
+    assert_true(count_in_log(1, "driver found for standin0") > 0);
+}
+
+static void exchange_when_released(struct rank *self)
+{
+    job_reach(self->job, STEPPED);
+    job_await(self->job, RELEASED, self->rank + 1);
+    EXPECT_OK(simple_reduce(self->group, "bn"));
+    job_reach(self->job, STEPPED);
+    job_await(self->job, RELEASED, self->job->size + 1);
+}
+
+/* Nothing else is left to wake the first worker: it has reported the wait, and neither its daemon's
+ * heartbeats nor UCX's timer come. */
+static void a_late_neighbour_is_heard_on_a_lane_without_events(void **state)
+{
+    begin(2);
+    nodes[0].environment[0] = TEXT("LD_PRELOAD=%s", built("tests/sim/libno-events.so"));
+    nodes[0].environment[1] = "UCX_KEEPALIVE_INTERVAL=3600s";
+    cluster_start();
+    struct job *job = cluster_job(1, "01", NULL);
+    job_start(job, exchange_when_released);
+    job_await(job, STEPPED, 2);
+    assert_true(count_in_log(0, "an interface has no events") > 0);
+    pid_t worker = worker_on(0);
+    job_reach(job, RELEASED);
+    EVENTUALLY(json_is_object(json_at(node_group(1), "waiting")));
+    freeze(nodes[0].daemon.pid);
+    EVENTUALLY(is_asleep(worker));
+    job_reach(job, RELEASED);
+    EVENTUALLY(job->milestones[STEPPED] == 4);
+    kill(nodes[0].daemon.pid, SIGCONT);
+    job_reach(job, RELEASED);
+    assert_true(job_finish(job));
 }
 
 static void nccl_ib_disable_on_one_node_keeps_all_off_verbs(void **state)
@@ -428,7 +483,9 @@ static void nor_does_a_ucx_of_its_own_that_cannot_be_loaded(void **state)
     assert_non_null(mkdtemp(folder));
     write_file(TEXT("%s/libucp.so.0", folder), "", 0644);
     const char *path = TEXT("LD_LIBRARY_PATH=/no/such/lib:%s:/nor/this", folder);
-    run_under(&(struct settings){{{NULL}, {path}}, "exited with status 127"}, alone, together);
+    /* The wheel's worker looks beside itself first. */
+    const char *cause = has_wheels_ucx ? "" : "exited with status 127";
+    run_under(&(struct settings){{{NULL}, {path}}, cause}, alone, together);
     assert_int_equal(RUN("rm", "-r", folder)->status, 0);
 }
 
@@ -444,7 +501,9 @@ static int add_interfaces(void **state)
 
 int main(int argc, char **argv)
 {
-    has_newest_ucx = argc > 1;
+    has_wheels_ucx = argc > 1;
+    if (!has_wheels_ucx)
+        cmocka_set_skip_filter("the_wheel_*");
     cluster_choose_daemon(argv[1]);
     cluster_prepare(NODES);
 #define FABRIC_TEST(test) cmocka_unit_test_teardown(test, finish)
@@ -456,6 +515,8 @@ int main(int argc, char **argv)
         FABRIC_TEST(workers_that_connect_and_keep_dying_go_on_over_tcp),
         FABRIC_TEST(ucx_sees_that_roce_ports_are_on_different_subnets),
         FABRIC_TEST(roce_still_goes_by_its_routes),
+        FABRIC_TEST(the_wheel_passes_over_other_adapters_in_silence),
+        FABRIC_TEST(a_late_neighbour_is_heard_on_a_lane_without_events),
         FABRIC_TEST(nccl_ib_disable_on_one_node_keeps_all_off_verbs),
         FABRIC_TEST(no_setting_of_a_job_stops_its_private_daemons),
         FABRIC_TEST(nor_does_a_ucx_of_its_own_that_cannot_be_loaded),

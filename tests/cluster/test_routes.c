@@ -1,24 +1,22 @@
 /* Workers connect on any network on which their daemons do. An argument names another daemon in the
- * build, whose workers have another UCX. */
+ * build, whose workers have the wheel's UCX. */
 #include "tests/support/cluster.h"
 #include "tests/support/process.h"
 #include "tests/support/unit.h"
 #include "tests/support/workload.h"
 
 #include <sched.h>
-#include <sys/mount.h>
-#include <unistd.h>
 
 enum { NODES = 3, ROUTER = NODES };
 
 struct network {
     const char *name;
-    const char *address;    /* of node n, which counts from 1, with # for n */
-    const char *script;     /* for each node */
-    const char *device;     /* a kind of link that the kernel may lack */
-    const char *listen;     /* if it is not the address */
-    const char *variable;   /* for the daemons */
-    bool has_foreign_sysfs; /* as after `nsenter --net` */
+    const char *address;  /* of node n, which counts from 1, with # for n */
+    const char *script;   /* for each node */
+    const char *device;   /* a kind of link that the kernel may lack */
+    const char *listen;   /* if it is not the address */
+    const char *variable; /* for the daemons */
+    const char *sysfs;    /* a script that changes what the daemons see in /sys */
 };
 
 /* Node n has subnet n of each kind to itself. The router is at .253 and .254 in each. */
@@ -46,6 +44,9 @@ static const char bare_host[] =
 #define BRIDGE EXTRA("type bridge")
 #define MACVLAN EXTRA("link eth0 type macvlan")
 #define VXLAN EXTRA("type vxlan id 1 dstport 4789 dev eth0")
+/* As after `nsenter --net`. */
+#define ONLY_LO                                                                                    \
+    "mount -t tmpfs none /sys/class/net; ln -s ../../devices/virtual/net/lo /sys/class/net"
 
 static const struct network networks[] = {
     {"a_router_between_subnets", "10.1.#.1", .script = ROUTED},
@@ -70,6 +71,11 @@ static const struct network networks[] = {
     {"one_address_on_several_interfaces_and_a_choice", "10.77.0.#",
      .script = "ip address add 10.77.0.$n/32 dev lo; ip address add 10.77.0.$n/24 dev eth0",
      .variable = "UCX_NET_DEVICES=eth0"},
+    {"a_different_arrangement_on_each_node", "10.9.#.1",
+     .script = TWO_HOPS "; [ $n = 1 ] || " ON("eth0") "[ $n = 2 ] || " ON("lo")},
+    {"strict_reverse_path_filtering", "10.9.#.1",
+     .script = ON("lo") ROUTED "echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter"},
+    {"ipv4_and_a_wildcard_of_ipv6", "10.1.#.1", .script = TWO_HOPS, .listen = "[::]"},
     {"a_secondary_address", "10.1.#.2", .script = ROUTED "ip address add 10.1.$n.2/24 dev eth0"},
     {"an_alias", "10.1.#.2", .script = ROUTED "ip address add 10.1.$n.2/24 dev eth0 label eth0:1"},
     {"a_label_of_any_name", "10.1.#.2",
@@ -95,7 +101,10 @@ static const struct network networks[] = {
      "ip address add 10.8.0.$n/24 dev extra; for i in 1 2 3; do "
      "[ $i = $n ] || bridge fdb append 00:00:00:00:00:00 dev extra dst 10.1.$i.1; done",
      .device = "vxlan id 1"},
-    {"the_sysfs_of_another_network", "10.1.#.1", .script = ROUTED, .has_foreign_sysfs = true},
+    {"the_sysfs_of_another_network", "10.1.#.1", .script = ROUTED, .sysfs = ONLY_LO},
+    {"the_wheel_needs_no_interface_in_sysfs", "10.1.#.1", .script = ROUTED,
+     .sysfs = "mount -t tmpfs none /sys/class/net"},
+    {"the_wheel_needs_no_sysfs", "10.1.#.1", .script = ROUTED, .sysfs = "mount -t tmpfs none /sys"},
     {"ipv6_with_two_next_hops", "[fd01:#::1]",
      .script = LINK_6 "ip -6 route add default nexthop via fd01:$n::253 nexthop via fd01:$n::254"},
     {"ipv6_on_lo", "[fd09:#::1]",
@@ -107,12 +116,15 @@ static const struct network networks[] = {
 };
 
 static void (*enter_host)(const struct test_daemon *);
+static const char *sysfs_script;
 
-static void enter_with_foreign_sysfs(const struct test_daemon *daemon)
+static void enter_with_other_sysfs(const struct test_daemon *daemon)
 {
+    struct node *node = &nodes[(const struct node *)daemon - nodes];
+    switch_enter((int)(node - nodes));
+    EXPECT(unshare(CLONE_NEWNS) == 0 && RUN("sh", "-ec", sysfs_script)->status == 0);
+    node->on_bridge = true; /* so that it keeps these mounts */
     enter_host(daemon);
-    EXPECT(unshare(CLONE_NEWNS) == 0 && mount("none", "/sys/class/net", "tmpfs", 0, NULL) == 0 &&
-           symlink("../../devices/virtual/net/lo", "/sys/class/net/lo") == 0);
 }
 
 static void configure(int node, const struct network *network)
@@ -123,8 +135,9 @@ static void configure(int node, const struct network *network)
     format_text(nodes[node].address, sizeof nodes[node].address, "%s:%d", address, CLUSTER_PORT);
     nodes[node].environment[0] = network->variable;
     enter_host = nodes[node].daemon.prepare;
-    if (network->has_foreign_sysfs)
-        nodes[node].daemon.prepare = enter_with_foreign_sysfs;
+    sysfs_script = network->sysfs;
+    if (sysfs_script)
+        nodes[node].daemon.prepare = enter_with_other_sysfs;
 }
 
 static bool kernel_has(const char *device)
@@ -169,6 +182,8 @@ static int set_up_router(void **state)
 
 int main(int argc, char **argv)
 {
+    if (argc == 1)
+        cmocka_set_skip_filter("the_wheel_*");
     cluster_choose_daemon(argv[1]);
     cluster_prepare(NODES + 1);
     struct CMUnitTest tests[COUNT_OF(networks)];

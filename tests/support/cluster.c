@@ -31,7 +31,7 @@ void cluster_choose_daemon(const char *program)
         return;
     daemon_program = program;
     if (access(built(program), F_OK) != 0) {
-        printf("ok # SKIP %s, since the newest UCX needs micromamba to fetch it\n", program);
+        printf("ok # SKIP %s, since the wheel's UCX needs micromamba to fetch it\n", program);
         exit(EXIT_SUCCESS);
     }
 }

@@ -22,7 +22,7 @@ extern struct node nodes[MOST_HOSTS];
 void cluster_prepare(int hosts);
 
 /* Has the nodes run another daemon in the build, unless `program` is NULL. That daemon's workers
- * have the newest UCX. If it is missing, this reports a skip and exits. */
+ * have the wheel's UCX. If it is missing, this reports a skip and exits. */
 void cluster_choose_daemon(const char *program);
 
 /* Gives `count` nodes a configuration, with `extra` at the end of [cluster], and starts none.

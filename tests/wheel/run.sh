@@ -32,7 +32,7 @@ it_is_small_and_has_each_librarys_licence() {
         test -s "$(find "$native/licenses/$package"-* -type f | head -n 1)"
     done
     test -e "$native/lib/ucx/libuct_ib_mlx5.so.0"
-    if grep -rlF "$build" "$native"; then false; fi
+    if grep -rlF "$build" "$native" || grep -rlE '/home/[[:graph:]]*_placehold' "$native"; then false; fi
 }
 
 no_file_needs_a_glibc_after_2_28() {
@@ -62,6 +62,12 @@ it_exchanges_on_glibc_2_28_itself() {
         unshare --mount sh -ec "mount -t proc proc '$root/proc'
             chroot '$root' /lib64/ld-linux-x86-64.so.2 --list ${module#"$root"}"
     done
+}
+
+# Usage: it_passes_the_cluster_tests_of AREA
+it_passes_the_cluster_tests_of() {
+    make --silent BUILD="${build#"$PWD"/}/cpu" NVCC= all "${build#"$PWD"/}/cpu/tests/cluster-$1"
+    "$build/cpu/tests/cluster-$1" "$(realpath --relative-to="$build/cpu" "$native/bin/syncbnd")"
 }
 
 # Usage: as_user COMMAND, in $root and on $node, which may be empty for this machine's network
@@ -146,6 +152,8 @@ if [ "$(id -u)" != 0 ]; then
     finish
 fi
 check it_exchanges_on_glibc_2_28_itself
+check it_passes_the_cluster_tests_of routes
+check it_passes_the_cluster_tests_of fabric
 make_two_nodes
 for system in 'bullseye torch==2.4.0' 'sid torch'; do
     read -r release torch <<<"$system"
