@@ -80,13 +80,13 @@ test-broad: ## What CI adds to `make test`: sanitizers, fuzzers, nvcc, older rel
 	@$(if $(NVCC),nice $(MAKE) $(PARALLEL) cuda-programs &) $(MAKE) run-broad $(WITHOUT_CUDA); status=$$?; wait; exit $$status
 	@$(MAKE) run-cuda
 run-broad:
-	@$(MAKE) $(PARALLEL) $(OLDER_VENVS) test-programs $(NEWEST_UCX_DAEMON) sanitized-programs fuzzers
+	@$(MAKE) $(PARALLEL) $(OLDER_VENVS) test-programs $(WHEEL_UCX_DAEMON) sanitized-programs fuzzers
 	@$(MAKE) $(PARALLEL) $(THREAD_TEST) BUILD=$(BUILD)/threads SANITIZE=thread $(INSTRUMENTED) CPPFLAGS=-Wno-tsan
 	@$(RUN) $(foreach release,$(OLDER_TORCHES),$(call pytest,$(release),,$(SLOW_AND_GENERAL:%=--deselect=%))) $(SIM_TORCH_CHECKS) $(call pytest,$(TORCH),$(BROAD)) \
 	    $(call sim_check,values,$(BROAD)) $(call sim_check,values.words alone.words) 'env $(BROAD) $(BUILD)/tests/system-values' \
 	    $(call sanitized,$(filter-out %/sim-values,$(filter $(COMPUTING),$(CMOCKA_TESTS)))) \
 	    '$(FIXED_LAYOUT) tests/fuzz/run.sh 4 $(BUILT_FUZZERS)' \
-	    -- $(call sim_check,$(call with_words,$(SIM_PARTS))) $(NEWEST_UCX_CHECK) '$(FIXED_LAYOUT) $(THREAD_TEST)' \
+	    -- $(call sim_check,$(call with_words,$(SIM_PARTS))) $(WHEEL_UCX_CHECK) '$(FIXED_LAYOUT) $(THREAD_TEST)' \
 	    $(call sanitized,$(WAITING) $(filter-out $(COMPUTING),$(SIM_TESTS)))
 SIM_TORCH_CHECKS = $(call sim_check,torch-own training torch-cuda,$(BROAD)) $(call sim_check,torch-shared) \
     $(call sim_check,$(call with_words,training torch-cuda)) $(call sim_check,training torch-cuda,CUDA_SIM_DEVICES=1)

@@ -18,8 +18,8 @@ $(WHEEL_UCX_PACKAGES)/fetched: client/torch/toolchain.txt
 	$(Q)command -v micromamba >/dev/null && timeout 120 micromamba create --quiet --yes --prefix $(@D) \
 	    --override-channels -c conda-forge $(UCX_PINS) >/dev/null && touch $@ || true
 
-NEWEST_UCX_DAEMON := $(WHEEL_UCX)/native/bin/syncbnd
-$(NEWEST_UCX_DAEMON): $(WHEEL_UCX_PACKAGES)/fetched packaging/native.sh $(DAEMON_WITHOUT_HTTP) $(WORKER) $(CONTROL)
+WHEEL_UCX_DAEMON := $(WHEEL_UCX)/native/bin/syncbnd
+$(WHEEL_UCX_DAEMON): $(WHEEL_UCX_PACKAGES)/fetched packaging/native.sh $(DAEMON_WITHOUT_HTTP) $(WORKER) $(CONTROL)
 	$(Q)test ! -e $< || LD_LIBRARY_PATH=$(<D)/lib packaging/native.sh $(BUILD) $(WHEEL_UCX)/native $(DAEMON_WITHOUT_HTTP) $(<D)
 
-NEWEST_UCX_CHECK := $(foreach area,fabric routes,'$(BUILD)/tests/cluster-$(area) $(NEWEST_UCX_DAEMON:$(BUILD)/%=%)')
+WHEEL_UCX_CHECK := $(foreach area,fabric routes,'$(BUILD)/tests/cluster-$(area) $(WHEEL_UCX_DAEMON:$(BUILD)/%=%)')
