@@ -142,11 +142,9 @@ static void configure(int node, const struct network *network)
 
 static bool kernel_has(const char *device)
 {
-    return RUN("sh", "-c",
-               "PATH=$PATH:/usr/sbin:/sbin; ip link add probe link bridge0 type $0 && "
-               "ip link delete probe",
-               device)
-               ->status == 0;
+    const char *script = "PATH=$PATH:/usr/sbin:/sbin; "
+                         "ip link add probe link bridge0 type $0 && ip link delete probe";
+    return RUN("sh", "-c", script, device)->status == 0;
 }
 
 static void workers_connect(void **state)

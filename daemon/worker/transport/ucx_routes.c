@@ -6,7 +6,7 @@
  * that decide. RoCE picks its rail with the same ones, and still gets UCX's answers.
  *
  * Their declarations differ between releases, and a release never calls one that it lacks. */
-#include "daemon/worker/sandbox/interpose.h"
+#include "daemon/worker/sandbox/sandbox.h"
 
 #include <ucs/type/status.h>
 
