@@ -87,7 +87,7 @@ run-broad:
 	    $(call sanitized,$(filter-out %/sim-values,$(filter $(COMPUTING),$(CMOCKA_TESTS)))) \
 	    '$(FIXED_LAYOUT) tests/fuzz/run.sh 4 $(BUILT_FUZZERS)' \
 	    -- $(call sim_check,$(call with_words,$(SIM_PARTS))) $(WHEEL_UCX_CHECK) '$(FIXED_LAYOUT) $(THREAD_TEST)' \
-	    $(call sanitized,$(WAITING) $(filter-out $(COMPUTING),$(SIM_TESTS)))
+	    $(call sanitized,$(filter-out %-routes,$(WAITING)) $(filter-out $(COMPUTING),$(SIM_TESTS)))
 SIM_TORCH_CHECKS = $(call sim_check,torch-own training torch-cuda,$(BROAD)) $(call sim_check,torch-shared) \
     $(call sim_check,$(call with_words,training torch-cuda)) $(call sim_check,training torch-cuda,CUDA_SIM_DEVICES=1)
 
@@ -118,7 +118,7 @@ run-long:
 	    $(SANITIZED)/tests/sim-values 'env SYNCBN_CUDA_EXCHANGE=words $(SANITIZED)/tests/sim-values' \
 	    $(foreach release,$(OLDER_TORCHES),$(call pytest,$(release),,$(SLOW_AND_GENERAL))) \
 	    'flock $(BUILD) $(BUILD)/tests/long-cpu' 'flock $(BUILD) $(BUILD)/tests/sim-huge' \
-	    -- '$(BUILD)/tests/cluster-recovery 1000'
+	    -- '$(BUILD)/tests/cluster-recovery 1000' $(SANITIZED)/tests/cluster-routes
 
 fuzz: ## Run each fuzzer for FUZZ_SECONDS (600)
 	@packaging/packages.sh install build test
