@@ -3,6 +3,7 @@ GPU of its own while there are any, and the other ranks are on the host."""
 
 import functools
 import json
+import sys
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import syncbn_torch
-from ranks import GPUS, SHARE_A_GPU, device_of, on_ranks, syncbnctl
+from ranks import GPUS, IS_SIMULATED, SHARE_A_GPU, device_of, on_ranks, syncbnctl
 
 needs_a_gpu = pytest.mark.skipif(not GPUS or SHARE_A_GPU, reason="needs a GPU")
 on_gpus = functools.partial(on_ranks, host_peers=True)
@@ -18,6 +19,12 @@ on_gpus = functools.partial(on_ranks, host_peers=True)
 
 def own_device():
     return device_of(dist.get_rank())
+
+
+def set_share_of_waits(share):
+    """Of the simulator's operators, before which the host waits for the whole device."""
+    if IS_SIMULATED:
+        sys.modules["simulator"].waits.set_share(share)
 
 
 def assert_kernels_poll(socket=None):

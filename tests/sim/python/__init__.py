@@ -30,7 +30,7 @@ import torch.cuda.nccl  # noqa: E402
 import torch.utils._triton  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map  # noqa: E402
 
-from . import sync_batch_norm  # noqa: E402
+from . import sync_batch_norm, waits  # noqa: E402
 
 CPU = torch.device("cpu")
 # These launch no kernel.
@@ -72,6 +72,8 @@ def current_stream():
 def enqueue(job):
     status, number = c_int(), next(numbers)
     runtime.cudaStreamIsCapturing(current_stream(), status)
+    if not status.value and waits.is_due(torch._C._cuda_getDevice()):
+        runtime.cudaDeviceSynchronize()
     (captured if status.value else queued)[number] = job
     runtime.cudaLaunchHostFunc(current_stream(), run_job, number)
 
