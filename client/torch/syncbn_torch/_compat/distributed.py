@@ -3,8 +3,10 @@ DistributedDataParallel's check of batch-norm layers."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import sys
 import types
 from typing import Any, Callable
 
@@ -17,6 +19,7 @@ _C10D = "torch.distributed.distributed_c10d"
 _MEETING = Feature("the ranks cannot find their store", warns=False)
 _TIMEOUT = Feature("the timeout is not that of the process group")
 _ENDING = Feature("a destroyed process group keeps its daemon until the process exits")
+_COUNTING = Feature("reset() cannot tell whether a collective still waits for a rank")
 
 
 def _takes(count: int) -> Callable[[Any], bool]:
@@ -30,6 +33,10 @@ _unregister = _ENDING.find(f"{_C10D}:_unregister_process_group", inspect.isbuilt
 _unregister_all = _ENDING.find(f"{_C10D}:_unregister_all_process_groups", inspect.isbuiltin)
 _WATCHING = Feature("install() may not notice that it has no layer to synchronize")
 _set_world = _WATCHING.find(f"{_C10D}:_update_default_pg", _takes(1))
+_world = _COUNTING.find(f"{_C10D}:_world", lambda world: isinstance(world.pg_names, dict))
+_COUNTING.find(
+    "torch._C:_distributed_c10d.Backend._get_sequence_number_for_group", inspect.isroutine
+)
 # Without it there is no check to get past.
 _check_layers = find(
     "torch.nn.parallel:DistributedDataParallel._passing_sync_batchnorm_handle", _takes(2)
@@ -48,6 +55,25 @@ def timeout_of(process_group: Any) -> float:
         if hasattr(options, "_timeout"):
             return float(options._timeout.total_seconds())  # type: ignore[union-attr]
     return 0
+
+
+def count_collectives() -> dict[str, int]:
+    """How many this rank has launched in each process group's NCCL. Gloo counts its sends too."""
+    counts = {}
+    for group, name in list(_world.pg_names.items()) if _COUNTING.works and _TIMEOUT.works else ():
+        for backend in map(group._get_backend, group._device_types):
+            with contextlib.suppress(RuntimeError):
+                if "nccl" in backend.name():
+                    # The parts of a split group may share their name.
+                    first = distributed_c10d.get_global_rank(group, 0)
+                    counts[f'"{name}" of rank {first}'] = backend._get_sequence_number_for_group()
+    return counts
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """By FSDP2, which takes long to import, and was private before PyTorch 2.6."""
+    homes = map(sys.modules.get, ("torch.distributed.fsdp", "torch.distributed._composable.fsdp"))
+    return any(isinstance(module, getattr(home, "FSDPModule", ())) for home in homes)
 
 
 def after_destroying(call: Callable[[str | None], object]) -> None:

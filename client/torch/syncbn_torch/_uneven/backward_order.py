@@ -59,7 +59,7 @@ class BackwardOrder:
             y.grad_fn.register_hook(_drop_zeros)
             (self._end,) = _After.apply(y, torch.empty(0, device=y.device))  # type: ignore[no-untyped-call]
 
-    def before_return(self, output: object) -> object:
+    def before_return(self, output: Any) -> Any:
         if self._end is None:
             return output
         values, structure = autograd.flatten(output)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import nn
 
 from syncbn_torch import _pickles
-from syncbn_torch._compat import autograd, compiler, dispatcher, modules
+from syncbn_torch._compat import autograd, compiler, dispatcher, distributed, modules
 from syncbn_torch._errors import SyncBNError
 from syncbn_torch._groups.scope import Scope
 from syncbn_torch._links.link import layers_in
@@ -46,7 +48,28 @@ def _begin(model: nn.Module, args: tuple[object, ...]) -> None:
                 "allow_skips needs a module whose layers are all in one"
             )
             raise SyncBNError(message)
-    _calls[id(model)] = SkippingCall(model, layers)
+    sharded = [
+        part for part in model.modules() if distributed.is_sharded(part) and part is not model
+    ]
+    for part in sharded:
+        if not modules.find_hooks(part, _BoundaryHook):
+            part.register_forward_pre_hook(_BoundaryHook(), prepend=True, with_kwargs=True)
+            part.register_forward_hook(_BoundaryHook(), prepend=True, with_kwargs=True)
+    _calls[id(model)] = SkippingCall(model, layers, sharded)
+
+
+@compiler.disable
+def _cross(part: nn.Module, values: Any, *, is_end: bool) -> Any:
+    for call in list(_calls.values()):
+        values = call.cross(part, values, is_end=is_end)
+    return values
+
+
+class _BoundaryHook:
+    """It runs before FSDP's own hooks, at both ends of a sharded part."""
+
+    def __call__(self, part: nn.Module, args: Any, kwargs: Any, *output: object) -> Any:
+        return _cross(part, output[0] if output else (args, kwargs), is_end=bool(output))
 
 
 @compiler.disable
@@ -86,6 +109,7 @@ _pickles.BUILDERS["skips"] = Hook
 def forbid(model: nn.Module) -> None:
     for module in model.modules():
         modules.remove_hooks(module, Hook)
+        modules.remove_hooks(module, _BoundaryHook)
 
 
 def allow(model: nn.Module) -> None:
@@ -96,5 +120,5 @@ def allow(model: nn.Module) -> None:
         raise SyncBNError(message)
     if not modules.find_hooks(model, Hook):
         model.register_forward_pre_hook(Hook("before"))
-        model.register_forward_hook(Hook("after"))
+        model.register_forward_hook(Hook("after"), prepend=distributed.is_sharded(model))
         model.register_forward_hook(Hook("always"), always_call=True)
