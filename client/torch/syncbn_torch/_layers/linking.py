@@ -24,7 +24,7 @@ from syncbn_torch._groups import support, watchdog
 from syncbn_torch._groups.scope import Scope
 from syncbn_torch._links import models
 from syncbn_torch._links.link import LINK, Layer, Link, give_paths, link_of
-from syncbn_torch._uneven import masks
+from syncbn_torch._uneven import buckets, masks
 
 from . import formats, fusing, subclasses, unused
 from .forward import OfBatchNorm, OfSyncBatchNorm
@@ -233,3 +233,4 @@ def _patch_the_rest() -> None:
     distributed.exempt_from_ddps_check(_unlinked_parts)
     modules.mark_all_replicas()
     masks.follow_checkpoints()
+    buckets.keep_in_order()
