@@ -70,6 +70,8 @@ class StoreGroup:
         self.round = ""  # the start of its keys
         self._keys = KeyPair()  # this rank's, and the group's once the plan has come
         self._has_warned = False
+        # It may raise to end a wait.
+        self.while_waiting: Callable[[], None] = lambda: None
 
     def pause(self, waited: float) -> float:
         """Between two polls. It keeps the store's load the same for any number of ranks."""
@@ -103,6 +105,7 @@ class StoreGroup:
         return f"rank{'s' * (len(absent) > 1)} {names}{more} to reach {purpose}"
 
     def _check_time(self, stopwatch: Stopwatch, purpose: str) -> float:
+        self.while_waiting()
         waited = stopwatch.read()
         if waited > self.timeout:
             who, absent = f"rank {self.rank}", self._describe_absent(purpose)
