@@ -295,6 +295,8 @@ static bool join_watcher(syncbn_group *group, uint64_t timeout)
  * the watcher stays on until the daemon says that all have it. */
 void sbn_session_end(syncbn_group *group)
 {
+    if (group->session.leaving)
+        return;
     sbn_store_seq_cst(&group->session.leaving, true);
     ask_to_leave(group);
     if (!join_watcher(group, is_done(group) ? SBN_RANK_GRACE : LEAVE_TIMEOUT)) {

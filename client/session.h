@@ -10,5 +10,5 @@
 /* Returns when the group has formed, with the thread running. */
 sbn_status sbn_session_begin(syncbn_group *group, const char *socket);
 
-/* Asks to leave, and stops the thread. */
+/* Asks to leave, and stops the thread, unless that is done. */
 void sbn_session_end(syncbn_group *group);

@@ -160,7 +160,7 @@ void syncbn_leave(syncbn_group *group);
 /* In place of syncbn_leave, for a process that is about to exit. It frees nothing, since CUDA would
  * wait for the whole device. With an `exit_status` of 0 it waits for the group's CUDA work, which
  * the other ranks need. With any other, work that is left aborts the group at once. Returns what
- * syncbn_peek_results would. */
+ * syncbn_peek_results would. A process that goes on may call syncbn_leave to free the group. */
 syncbn_status syncbn_leave_at_exit(syncbn_group *group, int exit_status);
 
 /* Exchanges

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import os
 import threading
-from typing import Callable, Generator
+from typing import Callable, Generator, Iterator
 
 from syncbn_torch._errors import SyncBNError
 from syncbn_torch._native.library import Interrupted, Locator, Options, last_error, library
@@ -35,6 +35,8 @@ class Group:
         self.failure_was_raised = self.was_captured = self.is_on_gpu = False
         self._while_waiting = while_joining
         self._interruption: BaseException | None = None
+        # It runs on a thread after a failure on a GPU, and asks its argument whether to go on.
+        self.after_failure: Callable[[Callable[[], bool]], None] | None = None
         looks = self._look_for_interruptions()
         next(looks)
         self._options = Options(os.fsencode(socket), timeout, Interrupted(looks.__next__))
@@ -95,6 +97,30 @@ class Group:
             if self._interruption:
                 self.failure_was_raised = True
                 raise self._explain(status)
+
+    @contextlib.contextmanager
+    def ending(self) -> Iterator[None]:
+        """During the block, a thread waits for the group's queued work and leaves. That work may be
+        behind a collective that is never matched, so an exception in the block ends the wait."""
+
+        def end() -> None:
+            self.take_from_other_threads()
+            library.syncbn_check(self.handle)
+            # It frees nothing, for which CUDA would wait for the whole device.
+            library.syncbn_leave_at_exit(self.handle, 1)
+            self.lock.release()
+
+        self.failure_was_raised = True
+        thread = threading.Thread(target=end, name="syncbn-ending", daemon=True)
+        thread.start()
+        try:
+            yield
+            thread.join()
+        except BaseException as interruption:
+            self._interruption = interruption
+            thread.join()
+            self._interruption = None
+            raise
 
     def abort(self, reason: str) -> None:
         library.syncbn_abort(self.handle, reason.encode(errors="replace"))

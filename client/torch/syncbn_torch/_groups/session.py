@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import threading
@@ -13,11 +14,11 @@ import torch.distributed as dist
 
 from _syncbn_environment import check_variables
 from syncbn_torch import _compat
-from syncbn_torch._compat import distributed
+from syncbn_torch._compat import distributed, reducer
 from syncbn_torch._errors import SyncBNError
 from syncbn_torch._native.library import check
 
-from . import leaving, support, watchdog
+from . import collectives, leaving, support, watchdog
 from .group import Group
 from .rendezvous import meet
 from .scope import Scope
@@ -31,7 +32,7 @@ class Session:
 
     def __init__(self, scope: Scope, group: Group, round_: str, number: int = 0) -> None:
         # It holds no store, whose server would then outlast the process group.
-        self.scope, self.group, self._round, self._number = scope, group, round_, number
+        self.scope, self.group, self.round, self._number = scope, group, round_, number
         self.formed_in: Callable[[], object] = weakref.ref(dist.group.WORLD)
         self.has_expired = self.is_destroyed = False
 
@@ -42,14 +43,14 @@ class Session:
         """That of the first rank to come. It is not encrypted, and waits for no rank."""
         # The store's process may have ended already.
         with contextlib.suppress(RuntimeError):
-            store, key = distributed.default_store(), f"{self._round}/{self._number}/{key}"
+            store, key = distributed.default_store(), f"{self.round}/{self._number}/{key}"
             return list(json.loads(store.compare_set(key, "", json.dumps(own))))
         return own
 
     def begin_next(self) -> None:
         """For all ranks, when some of them may have missed calls."""
         self.has_expired = True
-        _sessions[self.scope.name] = Session(self.scope, self.group, self._round, self._number + 1)
+        _sessions[self.scope.name] = Session(self.scope, self.group, self.round, self._number + 1)
 
 
 _sessions: dict[str, Session] = {}
@@ -58,9 +59,7 @@ _opening: dict[str, threading.Lock] = {}
 _ELSEWHERE = "syncbn/elsewhere"
 
 
-def _open(scope: Scope, purpose: str) -> Session:
-    support.require_build()
-    check(check_variables())
+def _members(scope: Scope, topic: str, purpose: str) -> StoreGroup:
     rank, size = dist.get_rank(), dist.get_world_size()
     ranks = range(size) if scope.ranks is None else scope.ranks
     if rank not in ranks or max(ranks) >= size:
@@ -73,12 +72,19 @@ def _open(scope: Scope, purpose: str) -> Session:
             "call init_process_group with gloo or nccl, and make the MPI group with new_group"
         )
         raise SyncBNError(message, "STATE")
+    return StoreGroup(store, f"{topic}/{scope.name}", ranks.index(rank), len(ranks), timeout)
+
+
+def _open(scope: Scope, purpose: str) -> Session:
+    support.require_build()
+    check(check_variables())
+    members = _members(scope, "syncbn", purpose)
     _compat.warn_of_what_is_off()
-    if rank == min(ranks) > 0:
-        store.add(_ELSEWHERE, 1)
-    members = StoreGroup(store, f"syncbn/{scope.name}", ranks.index(rank), len(ranks), timeout)
+    if dist.get_rank() == min(scope.ranks or [0]) > 0:
+        members.store.add(_ELSEWHERE, 1)
     group = meet(members, by_host=scope.by_node, purpose=purpose)
     leaving.run_at_exit(_leave_all, os.getpid())
+    group.after_failure = functools.partial(collectives.follow, members.round)
     return Session(scope, group, members.round)
 
 
@@ -97,37 +103,69 @@ def _close(session: Session) -> None:
     del _sessions[session.scope.name]
 
 
+def close_old_groups(scope: Scope) -> None:
+    """Those that end when the scope's next group forms. It may wait for the whole device."""
+    if not current_group(scope):
+        for session in list(_sessions.values()):
+            if session.is_destroyed or session.scope.name == scope.name:
+                _close(session)
+
+
 def session_for(scope: Scope, purpose: str) -> Session:
     with _opening.setdefault(scope.name, threading.Lock()):
         if not current_group(scope):
-            for session in list(_sessions.values()):
-                if session.is_destroyed or session.scope.name == scope.name:
-                    _close(session)
+            close_old_groups(scope)
             _sessions[scope.name] = _open(scope, purpose)
         return _sessions[scope.name]
+
+
+def _meet(sessions: list[Session], topic: str, *, flag: bool = False) -> bool:
+    """Waits until all ranks have come, unless they cannot. Returns whether any has set the flag.
+    Two meetings in a row need different topics."""
+
+    def check() -> None:
+        for session in sessions:
+            collectives.raise_if_out_of_step(session.round)
+
+    for session in sessions:
+        members = _members(session.scope, topic, "reset()")
+        members.while_waiting = check
+        flag = members.agree(flag, lambda flags: [any(flags)] * len(flags), "reset()")
+    check()
+    return flag
 
 
 def reset() -> bool:
     """Lets training go on after a failure. Every rank calls it, and then starts a step anew.
 
     It leaves this process's groups, which fails any rank that still waits in a layer, and forms
-    them again. Returns whether the failure had filled results on this rank's GPU with NaN, which an
-    optimizer's step may have carried into the model.
+    them again. Returns whether the failure had filled results on any rank's GPU with NaN, which an
+    optimizer's step may have carried into the model. If the failure has left PyTorch's collectives
+    out of step, it raises on every rank.
     """
-    sessions = list(_sessions.values())
+    # In one order, since groups may share ranks.
+    sessions = sorted(_sessions.values(), key=lambda session: session.scope.name)
     if any(session.group.was_captured for session in sessions):
         message = "CUDA graphs would go on replaying the old group; restart the job instead"
         raise SyncBNError(message, "STATE")
-    for session in sessions:
-        session.group.drain()
-        session.group.failure_was_raised = True
+    world = dist.group.WORLD or False
+    lasting = [each for each in sessions if not each.is_destroyed and each.formed_in() is world]
+    for session in lasting:
+        collectives.declare(session.round)
+    # Nothing may wait for the device until all work on it is known to end.
+    with contextlib.ExitStack() as endings:
+        for session in sessions:
+            session.has_expired = True
+            endings.enter_context(session.group.ending())
+        _meet(lasting, "syncbn-reset")
+    reducer.forget_the_step()
     wrote_nan = any(session.group.has_written_nan() for session in sessions)
     for session in sessions:
         _close(session)
-    # In one order, since groups may share ranks.
-    for session in sorted(sessions, key=lambda session: session.scope.name):
-        if not session.is_destroyed and session.formed_in() is (dist.group.WORLD or False):
-            session_for(session.scope, "reset()")
+    # All ranks get one answer, or only some of them would go back to a checkpoint.
+    wrote_nan = _meet(lasting, "syncbn-nan", flag=wrote_nan)
+    for session in lasting:
+        session_for(session.scope, "reset()")
     return wrote_nan
 
 

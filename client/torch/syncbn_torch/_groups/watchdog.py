@@ -7,6 +7,8 @@ import contextlib
 import os
 import threading
 import time
+from functools import partial
+from typing import Callable
 
 from syncbn_torch._errors import SyncBNError
 from syncbn_torch._native.library import library
@@ -30,6 +32,10 @@ def _print(text: str) -> None:
         os.write(2, f"syncbn: {text}\n".encode())
 
 
+def _start(target: Callable[..., None] | None, name: str, *arguments: object) -> None:
+    threading.Thread(target=target, name=name, args=arguments, daemon=True).start()
+
+
 def _poll() -> None:
     with _lock:
         for group in _groups - _wrote_nan.keys():
@@ -37,6 +43,7 @@ def _poll() -> None:
             if failure and group not in _printed:
                 _printed.add(group)
                 _print(f"{failure}")
+                _start(group.after_failure, "syncbn-failure", partial(_groups.__contains__, group))
             if failure and group.has_written_nan():
                 _wrote_nan[group] = failure, time.monotonic()
 
@@ -54,7 +61,7 @@ def _run() -> None:
 def watch(group: Group) -> None:
     with _lock:
         if not any(thread.name == "syncbn-watchdog" for thread in threading.enumerate()):
-            threading.Thread(target=_run, name="syncbn-watchdog", daemon=True).start()
+            _start(_run, "syncbn-watchdog")
         _groups.add(group)
         group.is_on_gpu = True
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
-from syncbn_torch._groups.session import session_for
+from syncbn_torch._groups.session import close_old_groups, session_for
 from syncbn_torch._links.link import Layer, layers_in
 from syncbn_torch._links.names import Name
 from syncbn_torch._native import extension
@@ -68,6 +68,9 @@ def _start_sitters(models: list[nn.Module]) -> list[_Sitter]:
         if layer._syncbn.scope.has_others():
             by_scope.setdefault(layer._syncbn.scope.name, {})[path] = layer
     sitters = [_Sitter(layers) for layers in by_scope.values()]
+    for sitter in sitters:
+        # On its thread, it would wait for the collectives that this one is about to shadow.
+        close_old_groups(sitter.scope)
     for sitter in sitters:
         sitter.start()
     return sitters
