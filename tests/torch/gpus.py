@@ -14,6 +14,7 @@ import syncbn_torch
 from ranks import GPUS, IS_SIMULATED, SHARE_A_GPU, device_of, on_ranks, syncbnctl
 
 needs_a_gpu = pytest.mark.skipif(not GPUS or SHARE_A_GPU, reason="needs a GPU")
+needs_two_gpus = pytest.mark.skipif(GPUS < 2, reason="needs 2 GPUs")
 on_gpus = functools.partial(on_ranks, host_peers=True)
 
 

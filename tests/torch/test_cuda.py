@@ -20,19 +20,27 @@ from torch._dynamo.utils import counters
 from torch.distributed.algorithms.join import Join
 
 import syncbn_torch
-from gpus import assert_kernels_poll, distribute, needs_a_gpu, on_gpus, own_device
+from gpus import (
+    assert_kernels_poll,
+    distribute,
+    needs_a_gpu,
+    needs_two_gpus,
+    on_gpus,
+    own_device,
+    set_share_of_waits,
+)
 from oracle import assert_near, batches, randomized, small_network, total, twins
 from ranks import GPUS, barrier, failure_of, forking, has_ended, run, settle, until
 from syncbn_torch import SyncBatchNorm, SyncBNError
 from syncbn_torch._groups import watchdog
 
 pytestmark = needs_a_gpu
-needs_two_gpus = pytest.mark.skipif(GPUS < 2, reason="needs 2 GPUs")
 A_SECOND = 2 * 10**9  # in a GPU's cycles
 
 
 def polling_layer():
     """Returns a layer and its input. After two exchanges, its kernels poll."""
+    set_share_of_waits(0)
     device = own_device()
     layer = SyncBatchNorm(1, momentum=None, device=device).requires_grad_(requires_grad=False)
     x = torch.full((2, 1), 2.0 * dist.get_rank(), device=device)
@@ -61,6 +69,7 @@ def twins_here(model):
 
 @on_gpus(2)
 def test_a_steady_step_never_waits_for_the_gpu(rank):
+    set_share_of_waits(0)
     model, _ = twins_here(small_network())
     parallel, x = distribute(model), torch.randn(2 + rank, 3, 2, 2).double().to(own_device())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

@@ -5,7 +5,7 @@ import torch
 
 import syncbn_torch
 from blocks import SHAPE, chain
-from gpus import assert_kernels_poll, needs_a_gpu
+from gpus import assert_kernels_poll, needs_a_gpu, set_share_of_waits
 from ranks import DEVICE, barrier, on_ranks, settle
 from uneven import Blocks, check_step, checkpointed, network, twins
 
@@ -22,6 +22,7 @@ def test_the_kernels_recompute_and_leave_a_layer_that_nobody_ran(rank):
 @needs_a_gpu
 @on_ranks(2)
 def test_once_the_order_is_known_the_host_never_waits_and_a_step_can_be_captured(rank):
+    set_share_of_waits(0)
     model, _ = twins(Blocks(a=chain(), d=chain()))
     model.checkpoints, x = True, torch.randn(2, *SHAPE).double()
 
