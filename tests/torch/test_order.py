@@ -190,11 +190,14 @@ def test_all_reduces_overlap_the_exchanges_if_all_ranks_take_one_path(rank):
 
 
 @pytest.mark.long
+@pytest.mark.simulated
 @pytest.mark.parametrize("allows_skips", [False, True])
 @pytest.mark.parametrize("compiled", ["the model", "the wrapper"])
 @on_ranks(2)
 def test_compiled_under_ddp(rank, compiled, allows_skips, tmp_path):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path)
+    # The compiler splits its graph by buckets, and wants the first to be the smallest.
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 1
     model, plain = twins(Blocks(a=chain(), b=chain(conv())))
     syncbn_torch.convert_sync_batchnorm(model, allow_skips=allows_skips)
     if compiled == "the model":
@@ -206,6 +209,7 @@ def test_compiled_under_ddp(rank, compiled, allows_skips, tmp_path):
     assert torch._dynamo.utils.counters["aot_autograd"]["ok"]
 
 
+SLOW = pytest.mark.long, pytest.mark.simulated
 needs_fsdp = pytest.mark.skipif(not hasattr(fsdp, "fully_shard"), reason="its FSDP needs a GPU")
 
 
@@ -300,7 +304,7 @@ def test_a_rank_that_skips_a_whole_sharded_part_is_told_so(rank):
 
 
 @needs_fsdp
-@pytest.mark.parametrize("way", ["checkpointed", pytest.param("compiled", marks=pytest.mark.long)])
+@pytest.mark.parametrize("way", ["checkpointed", pytest.param("compiled", marks=SLOW)])
 @on_ranks(2)
 def test_one_path_under_fsdp(rank, way, tmp_path):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path)
