@@ -316,3 +316,17 @@ def test_one_path_under_fsdp(rank, way, tmp_path):
     for _ in range(2):
         check_sharded_step(model, plain, ("abcd", "abcd"))
         assert not syncbn_torch.reset()
+
+
+@needs_fsdp_with_unused
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's host would launch the next all-gather")
+@on_ranks(2)
+def test_fsdp_goes_on_after_a_failure_between_two_collectives(rank):
+    model, plain = sharded_twins()
+    state, block = copy.deepcopy(dict(model.named_buffers())), model.stages[0].blocks.a
+    handle = block.register_forward_hook(lambda *_: 1 / 0 if rank else None)
+    with pytest.raises(ZeroDivisionError if rank else syncbn_torch.SyncBNError):
+        model(torch.ones(2, *SHAPE).double(), "abcd")
+    handle.remove(), syncbn_torch.reset(), model.reset_iter_state()
+    model.load_state_dict(state, strict=False)
+    check_sharded_step(model, plain, ("abcd", "abcd"))
