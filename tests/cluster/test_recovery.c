@@ -59,7 +59,17 @@ static struct job *start_working(int coordinator)
 
 static void await_progress(struct job *job)
 {
-    job_await(job, PROGRESS, sbn_load_seq_cst(&job->milestones[PROGRESS]) + 2);
+    int wanted = sbn_load_seq_cst(&job->milestones[PROGRESS]) + 2;
+    for (double end = now_seconds() + 30; sbn_load_seq_cst(&job->milestones[PROGRESS]) < wanted;) {
+        sleep_seconds(0.005);
+        if (now_seconds() < end)
+            continue;
+        /* The timing differs in each run, so the seed alone would not explain it. */
+        for (int node = 0; node < NODES; node++)
+            fprintf(stderr, "# node %d:\n%s%s", node, daemon_log_of(&nodes[node].daemon),
+                    SYNCBNCTL("status", "--socket", nodes[node].daemon.socket)->output);
+        expect_failed(__FILE__, __LINE__, "the job has made no progress");
+    }
 }
 
 static void finish_working(struct job *job)

@@ -1,6 +1,11 @@
 """Blocks for the tests of fusion, and a comparison of a fused model with a plain one."""
 
+import contextlib
 import copy
+import itertools
+import linecache
+import sys
+import textwrap
 
 import torch
 from torch import nn
@@ -11,6 +16,7 @@ from oracle import batches, compare_step
 
 SHAPE = 3, 2, 2
 NOTHING, SUM = "nothing", "an addition"
+_files = itertools.count()
 
 
 def fused_twins(model):
@@ -68,6 +74,40 @@ class Parts(nn.Module):
 
 def with_forward(forward):
     return type("Block", (Parts,), {"forward": forward})()
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+def compiled(body, *, on_file=None):
+    """A forward with that body, whose source can be found as that of a notebook's cell can."""
+    source = f"def forward(self, x):\n{textwrap.indent(body, '    ')}\n"
+    name, names = f"<block {next(_files)}>", dict(globals(), contextlib=contextlib, f=functional)
+    stored = source if on_file is None else on_file(source)
+    linecache.cache[name] = len(stored), None, stored.splitlines(keepends=True), name
+    exec(compile(source, name, "exec"), names)
+    return names["forward"]
+
+
+def look_at_callers(count):
+    """What a debugger would show of the nearest forwards above its caller's caller."""
+    frame, found = sys._getframe(2), []
+    while len(found) < count:
+        if frame.f_code.co_name == "forward":
+            named = frame.f_locals.items()
+            values = {name: each for name, each in named if name[0] != "_" and name != "self"}
+            shapes = {name: (type(each), each.shape) for name, each in values.items()}
+            found.append((frame.f_code.co_filename, frame.f_lineno, shapes))
+        frame = frame.f_back
+    return found
 
 
 class Yolo(nn.Module):

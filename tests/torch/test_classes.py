@@ -191,7 +191,7 @@ def test_process_group_reads_as_it_was_passed(rank):
     assert syncbn_torch.revert_sync_batchnorm(layer).process_group == group
 
 
-class Flattens(nn.BatchNorm1d):
+class JoinsPositions(nn.BatchNorm1d):
     def forward(self, x):
         return super().forward(x.flatten(2)).view_as(x)
 
@@ -206,14 +206,14 @@ class Shifted(nn.BatchNorm2d):
 
 @on_ranks(2)
 def test_the_inherited_forward_is_always_the_layer_itself(rank):
-    layer, plain = twins(Flattens(3, track_running_stats=False).double())
+    layer, plain = twins(JoinsPositions(3, track_running_stats=False).double())
     compare_step(layer, plain, batches([1, 2], 3, 2, 2))
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="its compiler knows no function modes")
 @on_ranks(2)
 def test_a_layer_that_calls_the_inherited_forward_compiles_whole(rank):
-    layer, plain = twins(Flattens(3).double())
+    layer, plain = twins(JoinsPositions(3).double())
     call = torch.compile(layer, fullgraph=True, backend="aot_eager")
     compare_step(layer, plain, batches([2, 3], 3, 2, 2), call=call)
 

@@ -42,9 +42,10 @@ def test_the_operators_pass_opcheck(rank):
         (None, None, [None] * 3, mask),
     ):
         arguments = x, weight, layer.bias, residual, None, *running, *RELU, 1e-5, None, valid, True
-        torch.library.opcheck(operators.batch_norm.default, (*arguments, True, *identity))
-        y, saved, *_ = (each.detach() for each in operators.batch_norm(*arguments, True, *identity))
-        kept = x.detach(), y, None if weight is None else weight.detach(), None, valid, saved
+        arguments = *arguments, True, *identity, syncbn_torch.__version__
+        torch.library.opcheck(operators.batch_norm.default, arguments)
+        y, saved, *_ = (each.detach() for each in operators.batch_norm(*arguments))
+        kept = x.detach(), y, None if weight is None else weight.detach(), valid, saved
         wanted = [True, weight is not None, True, residual is not None]
         for transforms in (True, False):
             torch.library.opcheck(

@@ -1,17 +1,13 @@
 """What fuse=True finds in a forward, and what it must leave alone. Each model is compared with its
 plain copy on the joined batch."""
 
-import contextlib
 import functools
-import itertools
-import linecache
 import random
-import textwrap
+import traceback
 
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 
 import syncbn_torch
 from blocks import (
@@ -23,9 +19,11 @@ from blocks import (
     Yolo,
     chain,
     check_step,
+    compiled,
     conv,
     fused_twins,
     fusions,
+    look_at_callers,
     with_forward,
 )
 from oracle import assert_near
@@ -33,28 +31,6 @@ from ranks import DEVICE, on_ranks
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="what is found is the same on any device")
 SUM_RELU = f"{SUM} and ReLU"
-_files = itertools.count()
-
-
-class Square(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad * ctx.saved_tensors[0]
-
-
-def compiled(body, *, on_file=None):
-    """A forward with that body, whose source can be found as that of a notebook's cell can."""
-    source = f"def forward(self, x):\n{textwrap.indent(body, '    ')}\n"
-    name, names = f"<block {next(_files)}>", dict(globals(), contextlib=contextlib, f=functional)
-    stored = source if on_file is None else on_file(source)
-    linecache.cache[name] = len(stored), None, stored.splitlines(keepends=True), name
-    exec(compile(source, name, "exec"), names)
-    return names["forward"]
 
 
 def check_bodies(cases):
@@ -234,6 +210,7 @@ def random_body(draw):
         *("{a} = f.relu6(self.bn({b}) + {c})", "{a} = self.finish({b} + self.other({c}))"),
         *("{a}, {b} = {b}, {a}", "{a} = {b} if self.training else {c}"),
         *("{a} = {b} + self.statistic", "{a} = self.bn({b}); {a} += {c}; {b} = self.relu({a})"),
+        *("self.look()", "self.look({a})", "{a} = self.bn({b}); self.look()", "self.fail({a})"),
         "{a} = self.bn({a}); {b} = self.down({b}); {a} += {b}; {c} = self.silu({a})",
     ]
     heads = ["if self.training:", "if not self.training:", "for _ in (1, 2):"]
@@ -260,21 +237,27 @@ def random_body(draw):
 
 
 def outcome(model, x):
-    """Backward may refuse what the statements changed in place."""
-    x = x.clone().requires_grad_()
-    y = torch.stack(model(x))
+    """Returns tensors, and what was seen from inside. Backward may refuse what the statements
+    changed in place."""
+    x, seen = x.clone().requires_grad_(), []
+    model.look = lambda *_: seen.append(look_at_callers(1))
+    try:
+        y = torch.stack(model(x))
+    except AttributeError as error:
+        lines = [each[:3] for each in traceback.extract_tb(error.__traceback__)[2:]]
+        return [*model.buffers()], [*seen, str(error), lines]
     try:
         grads = torch.autograd.grad(y.sin().sum(), [x, *model.parameters()], allow_unused=True)
     except RuntimeError as error:
         if "inplace" not in str(error):
             raise
         grads = []
-    return [y, *model.buffers(), *grads]
+    return [y, *model.buffers(), *grads], seen
 
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(150), pytest.param(range(150, 10000), marks=pytest.mark.long)],
+    [range(200), pytest.param(range(200, 10000), marks=pytest.mark.long)],
     ids=["few", "many"],
 )
 @on_ranks(2)
@@ -288,7 +271,8 @@ def test_random_blocks_compute_what_they_do_unfused(rank, seeds):
         body = random_body(random.Random(seed))
         x = torch.randn(4, 3, 2, 2).double() + rank
         Block.forward = compiled(body)
-        ours, theirs = (outcome(model, x) for model in models)
+        (ours, seen_by_us), (theirs, seen_by_them) = (outcome(model, x) for model in models)
+        assert seen_by_us == seen_by_them, body
         assert len(ours) >= len(theirs), body
         for found, wanted in zip(ours, theirs):
             assert (found is None) == (wanted is None), body

@@ -127,8 +127,8 @@ class _Forward:
 
 
 class Entry:
-    """Makes the modules whose ids are `chosen` run their hooks around `make_forward(module)` in place
-    of their own forward, while they train and nothing is watching. They stay as they are."""
+    """Makes the modules whose ids are `chosen` run their hooks around `make_forward(module)` in
+    place of their own forward, while they train and nothing is watching. They stay as they are."""
 
     def __init__(
         self,
@@ -138,12 +138,13 @@ class Entry:
     ) -> None:
         self._chosen, self._is_watched = chosen, is_watched
         Module._syncbn_forward = _Forward(make_forward)  # type: ignore[attr-defined]
+        Module._syncbn_entry = staticmethod(self)  # type: ignore[attr-defined,arg-type]
         self._call_with_hooks = _copy(_CALL_IMPL, forward="_syncbn_forward")
         _skip_code(Entry.__get__.__code__)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """For a class that is pickled by value."""
-        return type(None), ()
+        """For a class that is pickled by value, which may be loaded with or without fusion."""
+        return getattr, (Module, "_syncbn_entry", None)
 
     def add_to(self, kind: type[Module]) -> None:
         setattr(kind, _ENTRY, self)

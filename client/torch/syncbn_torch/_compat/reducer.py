@@ -19,9 +19,8 @@ _REDUCER = Feature("ranks that take different paths can hang under DistributedDa
 _post_forward = _REDUCER.find(f"{_DDP}:DistributedDataParallel._post_forward", inspect.isfunction)
 _find_tensors = _REDUCER.find(f"{_DDP}:_find_tensors", lambda find: list(find([1])) == [])
 _engine = _REDUCER.find("torch.autograd:Variable._execution_engine", lambda it: it.queue_callback)
-for (
-    _method
-) in "autograd_hook check_reducer_finalized get_zeros_like_grad_buckets reset_state".split():
+_METHODS = "autograd_hook", "check_reducer_finalized", "get_zeros_like_grad_buckets", "reset_state"
+for _method in _METHODS:
     _REDUCER.find(f"torch.distributed:Reducer._{_method}", inspect.isroutine)
 
 # Those that have run, and whose reducer may be in the middle of a step.
@@ -76,13 +75,8 @@ class _Deferral:
             self._ready[parameter_id] = None
 
     def _reduce(self) -> None:
-        parallel, before, outputs, ready = (
-            self._parallel(),
-            self._before,
-            self._outputs,
-            self._ready,
-        )
-        self._is_queued = False
+        before, outputs, ready = self._before, self._outputs, self._ready
+        parallel, self._is_queued = self._parallel(), False
         # After torch.autograd.grad, the backward pass is still to come.
         if parallel is None or not (before and ready):
             return

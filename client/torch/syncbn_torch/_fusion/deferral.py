@@ -7,15 +7,15 @@ they differ in what they fuse. Nothing is remembered from one step to the next, 
 stale.
 
 A Pass never calls the model's code. It returns a step, which takes no arguments and has no frame,
-and the rewritten code calls that. So warnings, logs and tracebacks find the callers that they would.
+and the rewritten code calls that. So warnings, logs and tracebacks find the usual callers.
 """
 
 from __future__ import annotations
 
 import itertools
 import operator
-import sys
 from functools import partial
+from sys import _getframe
 from types import FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace, TracebackType
 from typing import Any, Callable
 
@@ -100,7 +100,7 @@ class Deferred:
         self.y = self.x
         try:
             self.y = self.normalize(self.layer, self.x, self.residual, activation)
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001
             traceback = error.__traceback__ and error.__traceback__.tb_next
             for call in self.calls:
                 traceback = TracebackType(traceback, *call)
@@ -187,7 +187,7 @@ class Pass:
     # Variables and values
 
     def receive(self, reader: FunctionType) -> None:
-        """`reader` has one variable in its closure, which holds the pending norm, if there is one."""
+        """`reader` has one variable in its closure, which holds the pending norm, if any."""
         if self.pending is not None:
             self.pending.variables += reader.__closure__  # type: ignore[arg-type]
 
@@ -195,7 +195,7 @@ class Pass:
         """The same, after an assignment."""
         if self.pending is not None:
             self.pending.variables += reader.__closure__  # type: ignore[arg-type]
-            self.pending.note_call(sys._getframe(1))
+            self.pending.note_call(_getframe(1))
 
     def keep(self, value: object) -> object:
         if type(value) is Deferred:
@@ -315,7 +315,7 @@ class Pass:
                 self.decline(reasons.HOOKED)
             return self._as_it_is(callee, args, kwargs)
         if self.pending is not pending and self.pending is not None:
-            self.pending.note_call(sys._getframe(1))
+            self.pending.note_call(_getframe(1))
         return step
 
     def follow(self, callee: Any, args: Any, kwargs: Any) -> Step:

@@ -35,7 +35,9 @@ Names = FrozenSet[str]
 _REFUSED_NAMES = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "set_trace", "_getframe"}
 _KEYWORDS = {
     **{kind: kind.lower() for kind in ("Global", "Nonlocal", "Yield", "Match")},
-    **{"YieldFrom": "yield", "ClassDef": "class", "TypeAlias": "type"},
+    "YieldFrom": "yield",
+    "ClassDef": "class",
+    "TypeAlias": "type",
 }
 _INQUIRIES = "len", "getattr", "hasattr", "isinstance"
 _COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp

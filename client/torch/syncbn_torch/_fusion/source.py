@@ -12,6 +12,7 @@ import ast
 import contextlib
 import copy
 import functools
+import itertools
 import linecache
 import pickle
 import threading
@@ -28,7 +29,7 @@ _SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 _lock = threading.Lock()
 
 
-class NotFollowed(Exception):  # noqa: N818
+class NotFollowed(Exception):
     """Its text goes on from the function's name."""
 
 
@@ -47,7 +48,10 @@ def _find_functions(node: ast.AST, scopes: list[Any]) -> Iterator[tuple[_Place, 
     """Each with the definitions that it is in, and lastly its own."""
     scopes = [*scopes, node] if isinstance(node, _SCOPES) else scopes
     if isinstance(node, ast.FunctionDef):
-        yield (node.name, min(part.lineno for part in (node, *node.decorator_list))), scopes
+        yield (
+            (node.name, min([node.lineno, *(each.lineno for each in node.decorator_list)])),
+            scopes,
+        )
     for child in ast.iter_child_nodes(node):
         if not isinstance(child, ast.expr):
             yield from _find_functions(child, scopes)
@@ -87,17 +91,18 @@ _open = functools.lru_cache(maxsize=16)(_File)
 
 
 def _find(function: FunctionType) -> tuple[_File, list[Any]]:
-    code = function.__code__
+    code, names = function.__code__, function.__globals__
     name, flags = code.co_filename, code.co_flags & __future__.annotations.compiler_flag
-    # The cache has the text of a module that has only been edited, and the disk of a reloaded one.
-    for refresh in (bool, linecache.checkcache):
-        refresh(name)
-        source = "".join(linecache.getlines(name, function.__globals__))
-        file = _open(source, name, flags)
+    # cloudpickle drops the code's file name, and keeps the module's. The cache has the text of a
+    # module that has only been edited, and the disk that of a reloaded one.
+    paths = name, str(names.get("__file__", name))
+    for path, refresh in itertools.product(paths, (bool, linecache.checkcache)):
+        refresh(path)
+        file = _open("".join(linecache.getlines(path, names)), name, flags)
         scopes = file.find(code)
         if scopes:
             return file, scopes
-    if source:
+    if "".join(linecache.getlines(name, names)):
         message = "differs from its file, or is a lambda; if the file was edited, restart or reload"
     else:
         message = "has no source; define it in a file that this process can read"

@@ -10,9 +10,9 @@ from torch import nn
 from syncbn_torch import _pickles
 from syncbn_torch._groups.scope import ALONE, Scope
 from syncbn_torch._links.link import LINK, Link
+from syncbn_torch._uneven.skips import Hook
 
 from . import fusing
-from syncbn_torch._uneven.skips import Hook
 
 _FUSION = "_syncbn_fusion"
 

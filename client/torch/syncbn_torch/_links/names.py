@@ -22,10 +22,8 @@ class Name:
     """As the library takes it."""
 
     def __init__(self, text: str) -> None:
-        self.text, self.encoded = (
-            text,
-            text.replace("\0", "\\x00").encode(errors="backslashreplace"),
-        )
+        self.text = text
+        self.encoded = text.replace("\0", "\\x00").encode(errors="backslashreplace")
         if len(self.encoded) >= LAYER_NAME_SIZE:
             start = hashlib.sha256(self.encoded).hexdigest()[:16].encode() + b"..."
             self.encoded = start + self.encoded[len(start) + 1 - LAYER_NAME_SIZE :]

@@ -16,8 +16,8 @@ def get_checkpoint() -> Any: ...
 def set_checkpoint(context: object) -> None: ...
 def sit_out(group: object, running: tuple[tuple[bytes, Sequence[_Maybe]], ...]) -> None: ...
 
-# Returns y, and the doubles of a Saved. It updates the call's running statistics, or fills them from
-# `earlier`. It fills `coefficients` in place of y.
+# Returns y, and the doubles of a Saved. It updates the call's running statistics, or fills them
+# from `earlier`. It fills `coefficients` in place of y.
 def forward(
     call: object,
     wants_backward: bool,
