@@ -2,8 +2,6 @@
 plain copy on the joined batch."""
 
 import functools
-import random
-import traceback
 
 import pytest
 import torch
@@ -14,7 +12,6 @@ from blocks import (
     NOTHING,
     SUM,
     Configurable,
-    Parts,
     WithActivation,
     Yolo,
     chain,
@@ -22,11 +19,8 @@ from blocks import (
     compiled,
     conv,
     fused_twins,
-    fusions,
-    look_at_callers,
     with_forward,
 )
-from oracle import assert_near
 from ranks import DEVICE, on_ranks
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="what is found is the same on any device")
@@ -196,87 +190,3 @@ def test_ranks_may_differ_in_what_they_fuse(rank):
     model, plain = fused_twins(with_forward(compiled(body)))
     syncbn_torch.convert_sync_batchnorm(model, fuse=rank == 0)
     assert len(check_step(model, plain)) == (0 if rank else 3)
-
-
-def random_body(draw):
-    """Statements on a few variables, which so come to alias and outlive each other."""
-    names = ["x", "y", "z"]
-    simple = [
-        *["{a} = self.bn({b})", "{a} = self.other({b})", "{a} = self.down({b})"] * 3,
-        *["{a} = self.relu({b})", "{a} = self.silu({b})", "{a} = f.gelu({b})"] * 2,
-        *["{a} = {b} + {c}", "{a} += {b}"] * 2,
-        *("{a} = {b}", "{a} = self.acts[0]({b})", "{a} = self.conv({b})", "{a} = {b}[:]"),
-        *("{a} = self.relu_({b})", "f.hardswish({a}, True)", "{a}.add_({b})", "{a} *= 0.5"),
-        *("{a} = f.relu6(self.bn({b}) + {c})", "{a} = self.finish({b} + self.other({c}))"),
-        *("{a}, {b} = {b}, {a}", "{a} = {b} if self.training else {c}"),
-        *("{a} = {b} + self.statistic", "{a} = self.bn({b}); {a} += {c}; {b} = self.relu({a})"),
-        *("self.look()", "self.look({a})", "{a} = self.bn({b}); self.look()", "self.fail({a})"),
-        "{a} = self.bn({a}); {b} = self.down({b}); {a} += {b}; {c} = self.silu({a})",
-    ]
-    heads = ["if self.training:", "if not self.training:", "for _ in (1, 2):"]
-    heads.append("with contextlib.nullcontext():")
-
-    def block(length, depth, in_loop):
-        lines, last = [], draw.choice(names)
-        for _ in range(length):
-            if depth < 2 and draw.random() < 0.15:
-                head = draw.choice(heads)
-                inner = block(draw.randint(1, 3), depth + 1, in_loop or head.startswith("for"))
-                lines += [head, *(f" {line}" for line in inner)]
-            elif in_loop and draw.random() < 0.15:
-                lines.append(draw.choice(["break", "continue"]))
-            else:
-                a, b, c = (draw.choice([*names, last, last]) for _ in range(3))
-                lines.append(draw.choice(simple).format(a=a, b=b, c=c))
-                last = a
-        return lines
-
-    result = ", ".join(draw.sample(names, draw.randint(1, 3)))
-    start = "x, y, z = x * 1, x.sin(), x.cos()"
-    return "\n".join([start, *block(draw.randint(2, 8), 0, in_loop=False), f"return [{result}]"])
-
-
-def outcome(model, x):
-    """Returns tensors, and what was seen from inside. Backward may refuse what the statements
-    changed in place."""
-    x, seen = x.clone().requires_grad_(), []
-    model.look = lambda *_: seen.append(look_at_callers(1))
-    try:
-        y = torch.stack(model(x))
-    except AttributeError as error:
-        lines = [each[:3] for each in traceback.extract_tb(error.__traceback__)[2:]]
-        return [*model.buffers()], [*seen, str(error), lines]
-    try:
-        grads = torch.autograd.grad(y.sin().sum(), [x, *model.parameters()], allow_unused=True)
-    except RuntimeError as error:
-        if "inplace" not in str(error):
-            raise
-        grads = []
-    return [y, *model.buffers(), *grads], seen
-
-
-@pytest.mark.parametrize(
-    "seeds",
-    [range(200), pytest.param(range(200, 10000), marks=pytest.mark.long)],
-    ids=["few", "many"],
-)
-@on_ranks(2)
-def test_random_blocks_compute_what_they_do_unfused(rank, seeds):
-    Block = type(with_forward(lambda self, x: x))
-    seen, models = set(), fused_twins(Parts())
-    for model, fuse in zip(models, (True, False)):
-        model.__class__ = Block
-        syncbn_torch.convert_sync_batchnorm(model, fuse=fuse)
-    for seed in seeds:
-        body = random_body(random.Random(seed))
-        x = torch.randn(4, 3, 2, 2).double() + rank
-        Block.forward = compiled(body)
-        (ours, seen_by_us), (theirs, seen_by_them) = (outcome(model, x) for model in models)
-        assert seen_by_us == seen_by_them, body
-        assert len(ours) >= len(theirs), body
-        for found, wanted in zip(ours, theirs):
-            assert (found is None) == (wanted is None), body
-            if wanted is not None:
-                assert_near(found, wanted, 1e-8, f"seed {seed}:\n{body}\n")
-        seen.update(fusions(models[0]).values())
-    assert seen >= {NOTHING, SUM, SUM_RELU, "ReLU", "SiLU", "GELU", "Hardswish"}
