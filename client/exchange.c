@@ -65,7 +65,9 @@ sbn_status sbn_exchange_await(syncbn_group *group, uint64_t sequence)
 {
     if (sbn_poll_for_reply(group->segment, sequence, &group->polling))
         return SBN_OK;
-    while (!sbn_await_reply(group->segment, sequence, sbn_group_next_check(group, SBN_NEVER))) {
+    /* A worker may be stopped between publishing the reply and waking this thread. */
+    while (!sbn_await_reply(group->segment, sequence,
+                            sbn_group_next_check(group, sbn_now() + SBN_WAIT_REPORTS))) {
         if (sbn_is_broken(group->segment))
             return sbn_load_seq_cst(&group->segment->worker.replied) == sequence
                        ? SBN_OK

@@ -15,6 +15,6 @@ void lifecycle_stop(struct group *group, enum end_kind kind, const struct sbn_er
 /* Ends the group on all nodes. */
 void lifecycle_give_up(struct group *group, const struct sbn_error *why);
 
-/* Keeps the coordinator up to date with the ranks and the worker. `is_awaited` means that a
- * running rank waits. Returns when to call it again. */
+/* Keeps the coordinator up to date with the ranks and the worker. `is_awaited` means that the
+ * worker is needed now. Returns when to call it again. */
 uint64_t lifecycle_tick(struct group *group, bool is_awaited, uint64_t now);

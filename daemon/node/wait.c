@@ -85,6 +85,9 @@ void wait_take_report(struct rank *rank, const struct sbn_wait *wait, uint64_t n
 
 bool wait_is_live(const struct group *group, uint64_t now)
 {
+    /* The other nodes may lack a reply that this one's ranks have, and cannot start without it. */
+    if (group->lifecycle.state == GROUP_STARTING)
+        return true;
     FOR_EACH (rank, group->ranks.list)
         if (rank->client && rank->departure == LEFT)
             return true;

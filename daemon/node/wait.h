@@ -6,7 +6,8 @@
 
 void wait_take_report(struct rank *rank, const struct sbn_wait *wait, uint64_t now);
 
-/* Whether a running rank of this node waits for a reply, to join or to leave, or none is left. */
+/* Whether the worker is needed now: a running rank of this node waits for a reply or to leave, none
+ * is left, or a generation is starting. */
 bool wait_is_live(const struct group *group, uint64_t now);
 
 /* For the coordinator's GET_LOCATION, and the rank's answer. */

@@ -228,13 +228,6 @@ static void a_port_that_does_not_open_puts_all_nodes_on_tcp(void **state)
     }
 }
 
-static pid_t worker_on(int node)
-{
-    pid_t worker = (pid_t)json_number(node_group(node), "worker_pid");
-    EXPECT(worker > 0);
-    return worker;
-}
-
 static void the_port_is_not_tried_again_after_restarts(void **state)
 {
     enum { ROUNDS = 4 };
@@ -246,7 +239,7 @@ static void the_port_is_not_tried_again_after_restarts(void **state)
     int openings = count_in_log(1, OPENED);
     assert_true(openings > 0);
 
-    kill_and_await(worker_on(1));
+    kill_and_await(node_worker(1));
     run_next_round(job);
     expect_all_on_tcp(NODES, faults[0].cause);
 
@@ -289,8 +282,8 @@ static void workers_that_connect_and_keep_dying_go_on_over_tcp(void **state)
     int deaths = 0;
     for (; !*fallback_on(1); deaths++) {
         /* The neighbour's complaints would lead to TCP too. */
-        freeze(worker_on(0));
-        kill_and_await(worker_on(1));
+        freeze(node_worker(0));
+        kill_and_await(node_worker(1));
         EVENTUALLY(count_in_log(1, "goes on from exchange") > deaths &&
                    count_in_log(0, "goes on from exchange") > deaths);
     }
@@ -381,7 +374,7 @@ static void a_late_neighbour_is_heard_on_a_lane_without_events(void **state)
     job_start(job, exchange_when_released);
     job_await(job, STEPPED, 2);
     assert_true(count_in_log(0, "an interface has no events") > 0);
-    pid_t worker = worker_on(0);
+    pid_t worker = node_worker(0);
     job_reach(job, RELEASED);
     EVENTUALLY(json_is_object(json_at(node_group(1), "waiting")));
     freeze(nodes[0].daemon.pid);

@@ -106,7 +106,7 @@ static void a_gather_that_cannot_end_or_be_aborted_does_not_outlive_its_group(vo
     struct job *job = cluster_job(0, "01", NULL);
     job_start(job, lose_rank_one);
     EVENTUALLY(json_at(node_group(0), "waiting/layer"));
-    pid_t worker = (pid_t)json_number(node_group(0), "worker_pid");
+    pid_t worker = node_worker(0);
     job_kill(job, 1);
     job_await(job, READY, 1);
     EVENTUALLY(!is_alive(worker));

@@ -238,6 +238,31 @@ static void a_partition_that_outlasts_the_connections_is_only_a_pause(void **sta
     EXPECT_TEXT(node_log(2), "silent: node-1", "no longer held up");
 }
 
+static void exchange_twice(struct rank *self)
+{
+    EXPECT_OK(simple_reduce(self->group, "bn"));
+    job_reach(self->job, READY);
+    job_await(self->job, RELEASED, 1);
+    EXPECT_OK(simple_reduce(self->group, "bn"));
+}
+
+/* The other nodes may need it for a reply that this node's ranks already have. */
+static void a_worker_that_is_stopped_in_its_start_is_replaced_though_no_rank_waits(void **state)
+{
+    START_CLUSTER(NODES);
+    struct job *job = cluster_job(0, "012", NULL);
+    job_start(job, exchange_twice);
+    job_await(job, READY, 3);
+    freeze(nodes[2].daemon.pid);
+    EXPECT(kill(node_worker(0), SIGKILL) == 0);
+    EVENTUALLY(strcmp(json_text(node_group(1), "state"), "starting") == 0);
+    freeze(node_worker(1));
+    kill(nodes[2].daemon.pid, SIGCONT);
+    EVENTUALLY(strstr(node_log(1), "was stopped"));
+    job_reach(job, RELEASED);
+    assert_true(job_finish(job));
+}
+
 static void outlive_node_two(struct rank *self)
 {
     EXPECT_OK(simple_reduce(self->group, "bn"));
@@ -274,6 +299,7 @@ int main(int argc, char **argv)
         CLUSTER_TEST(nodes_can_be_restarted_in_turn_and_so_can_a_coordinator_without_ranks),
         CLUSTER_TEST(the_key_can_be_changed_under_a_running_job),
         CLUSTER_TEST(a_partition_that_outlasts_the_connections_is_only_a_pause),
+        CLUSTER_TEST(a_worker_that_is_stopped_in_its_start_is_replaced_though_no_rank_waits),
         CLUSTER_TEST(a_node_that_comes_back_without_its_ranks_is_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -122,7 +122,7 @@ static void the_ucx_port_admits_no_stranger_and_closes_once_connected(void **sta
     assert_int_equal(dial(ports[0].ip, ports[0].port), -1);
     for (int node = 0; node < 3; node++) {
         assert_int_equal(node_open_ports(node, NULL, 0), 0);
-        pid_t worker = (pid_t)json_number(node_group(node), "worker_pid");
+        pid_t worker = node_worker(node);
         assert_int_equal(proc_number(worker, "status", "\nSeccomp:"), 2);
         assert_int_equal(proc_number(worker, "status", "NoNewPrivs:"), 1);
         assert_int_equal(proc_number(nodes[node].daemon.pid, "status", "CapEff:"), 0);

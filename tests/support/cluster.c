@@ -179,3 +179,10 @@ bool run_cluster_job(int coordinator, const char *placement, rank_main *main, co
     job_start(job, main);
     return job_finish(job);
 }
+
+pid_t node_worker(int node)
+{
+    pid_t worker = (pid_t)json_number(node_group(node), "worker_pid");
+    EXPECT(worker > 0);
+    return worker;
+}

@@ -55,6 +55,8 @@ void node_stop(int node, int signal);
 const char *node_log(int node);
 json_t *node_group(int node); /* the first in a fresh status, or NULL */
 
+pid_t node_worker(int node); /* of that group */
+
 /* Writes the TCP ports that listen on the node, but for the daemon's own, and returns how many. */
 struct open_port {
     char ip[40];

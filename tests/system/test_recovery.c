@@ -1,10 +1,13 @@
 /* On one node, the loss of a worker or of the daemon is a pause. */
+#include "client/group.h"
+#include "proto/util/atomic.h"
 #include "tests/support/daemon.h"
 #include "tests/support/process.h"
 #include "tests/support/raw_client.h"
 #include "tests/support/unit.h"
 #include "tests/support/workload.h"
 
+#include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/ptrace.h>
@@ -72,6 +75,29 @@ static void killing_or_stopping_a_worker_or_the_daemon_changes_no_bit(void **sta
     assert_int_equal(run_through(NULL, 5), run_through(lose_a_process, 5));
     EXPECT_TEXT(daemon_log(), "was killed by signal 9", "was stopped",
                 "from exchange 5, in generation 6");
+}
+
+static void *hide_the_sleep(void *argument)
+{
+    struct rank *self = argument;
+    EVENTUALLY(sbn_load_seq_cst(&self->group->segment->rank.sleeps));
+    sbn_store_seq_cst(&self->group->segment->rank.sleeps, 0);
+    job_reach(self->job, RELEASED);
+    return NULL;
+}
+
+/* As when the worker is stopped between the two. No rank then waits, so it is not replaced. */
+JOB_TEST(a_rank_finds_a_reply_for_which_it_was_not_woken, 2)
+{
+    pthread_t thread;
+    if (self->rank == 0)
+        EXPECT(pthread_create(&thread, NULL, hide_the_sleep, self) == 0);
+    else
+        job_await(self->job, RELEASED, 1);
+    EXPECT_OK(simple_reduce(self->group, "bn"));
+    job_reach(self->job, DONE);
+    job_await(self->job, DONE, 2);
+    EXPECT(self->rank != 0 || pthread_join(thread, NULL) == 0);
 }
 
 /* Under a debugger it does not count as stopped, so only its silence shows. */
@@ -290,6 +316,7 @@ int main(int argc, char **argv)
         return be_a_rank_that_kills_its_daemon();
     const struct CMUnitTest tests[] = {
         DAEMON_TEST(killing_or_stopping_a_worker_or_the_daemon_changes_no_bit),
+        DAEMON_TEST(a_rank_finds_a_reply_for_which_it_was_not_woken),
         DAEMON_TEST(a_wedged_worker_is_replaced),
         DAEMON_TEST(a_worker_that_keeps_crashing_fails_its_group_alone),
         DAEMON_TEST(a_join_outlasts_the_daemon_and_may_begin_without_it),
