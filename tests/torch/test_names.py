@@ -114,6 +114,24 @@ def test_an_installed_layer_is_named_by_its_path_however_its_model_came_about(ra
     failure_of(lambda: layer(torch.randn(3, 2)), "MISMATCH", '"stages.0.0"', '"stages.1.0"')
 
 
+@on_ranks(2)
+def test_naming_visits_a_model_once_and_notices_a_layer_that_has_moved(rank):
+    class Counts(nn.Identity):
+        def named_modules(self, *args, **kwargs):
+            visits.append(self)
+            return super().named_modules(*args, **kwargs)
+
+    syncbn_torch.install()
+    visits, model = [], nn.ModuleList([Counts(), *(nn.SyncBatchNorm(2) for _ in range(22))])
+    spare, x = nn.Identity(), torch.randn(3, 2)
+    model[1](x), visits.clear()
+    for number in range(2, 21):
+        model[number](x)
+    assert not visits
+    model.insert(0, spare)
+    failure_of(lambda: model[22 + rank](x), "MISMATCH", '"22"', '"23"')
+
+
 @pytest.mark.parametrize("way", WAYS)
 @on_ranks(2)
 def test_a_calling_methods_variables_are_freed_when_it_deletes_them(rank, way):
