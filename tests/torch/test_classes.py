@@ -60,9 +60,12 @@ def test_batch_norm_with_the_images_as_channels_is_refused(rank):
 
 
 class Flattens(nn.BatchNorm2d):
+    copies = False
+
     def forward(self, x):
-        rows = x.permute(0, 2, 3, 1).reshape(-1, self.num_features)
-        return (super().forward(rows.T[None, ..., None])[0, ..., 0].T).reshape(len(x), -1)
+        column = x.permute(0, 2, 3, 1).reshape(-1, self.num_features).T[None, ..., None]
+        y = super().forward(column.contiguous() if self.copies else column)
+        return y[0, ..., 0].T.reshape(len(x), -1)
 
 
 class Switchable(nn.BatchNorm2d):
@@ -86,6 +89,8 @@ class ReturnsEarly(nn.BatchNorm2d):
 @on_ranks(2)
 def test_a_subclass_may_reshape_or_choose_among_its_norms(rank):
     layer, plain = twins(randomized(Flattens(3, track_running_stats=False)).double())
+    # PyTorch's own gradient on the CPU is wrong for these strides.
+    plain.copies = True
     compare_step(layer, plain, batches([1, 3], 3, 2, 2))
     layer, plain = twins(randomized(Switchable(3)).double())
     for layer.choice in (0, 1):
@@ -301,7 +306,7 @@ class TraceThrough(torch.fx.Tracer):
         return False
 
 
-@pytest.mark.parametrize("kind", [nn.BatchNorm2d, SyncBatchNorm, Flattens])
+@pytest.mark.parametrize("kind", [nn.BatchNorm2d, SyncBatchNorm, JoinsPositions])
 @on_ranks(2)
 def test_a_traced_layer_is_a_leaf_and_runs_its_hook_once(rank, kind):
     for tracer, operation in ((torch.fx.Tracer(), "call_module"), (TraceThrough(), "call_method")):
