@@ -54,6 +54,20 @@ def test_each_activation_is_found_as_a_module_in_place_or_not(rank):
 
 
 @on_ranks(2)
+def test_a_subclass_of_an_activation_is_fused_unless_an_option_is_a_property(rank):
+    class Inherits(nn.LeakyReLU):
+        pass
+
+    class Looks(nn.LeakyReLU):
+        negative_slope = property(lambda self: self.norms[0].running_var[0].item(), lambda *_: None)
+
+    assert check_step(*fused_twins(chain(Inherits(0.2)))) == {"1": "leaky ReLU"}
+    model = chain(Looks())
+    model[2].norms = [model[1]]
+    assert check_step(*fused_twins(model)) == {"1": NOTHING}
+
+
+@on_ranks(2)
 def test_functional_and_in_place_forms_are_found(rank):
     cases = {
         "ReLU": [

@@ -4,7 +4,7 @@ PyTorch's place for a faster call. Importing it imports the compiler, as an opti
 from __future__ import annotations
 
 import inspect
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, Callable
 
 import torch
@@ -103,17 +103,12 @@ def _copy(function: Any, **renamed: str) -> FunctionType:
 
 
 def _make_module_call() -> Any:
-    def start(self: Any, forward: object) -> None:
-        self.forward = forward
-
-    members = {"__init__": start, "__call__": _copy(_CALL), "_call_impl": _CALL_IMPL, _ENTRY: None}
-    return type(
-        "ModuleCall", (), {**members, **dict.fromkeys(_HOOKS, ()), "__slots__": ["forward"]}
-    )
+    members = {"__call__": _copy(_CALL), "_call_impl": _CALL_IMPL, _ENTRY: None}
+    return type("ModuleCall", (SimpleNamespace,), {**members, **dict.fromkeys(_HOOKS, ())})
 
 
-# Takes a function, and puts the frames of a module's call around it, which a stacklevel counts on.
-as_module_call: Callable[[Any], Any] = _make_module_call() if FUSION.works else None  # type: ignore[assignment]
+# It puts the frames of a module's call around its `forward`. A warning's stacklevel counts on them.
+ModuleCall: Any = _make_module_call() if FUSION.works else None
 
 
 class _Forward:

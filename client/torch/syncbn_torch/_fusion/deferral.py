@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import Module
 
-from syncbn_torch._compat.calls import as_module_call, is_native, only_calls_forward
+from syncbn_torch._compat.calls import ModuleCall, is_native, only_calls_forward
 from syncbn_torch._layers.route import are_alike
 from syncbn_torch._links.link import Layer
 from syncbn_torch._ops import layout
@@ -114,6 +114,10 @@ class Deferred:
 
 def handle(function: object, handler: Handler) -> None:
     _handlers[id(function)] = handler, function
+
+
+def handler_of(function: object) -> Handler | None:
+    return _handlers.get(id(function), (None,))[0]
 
 
 def _settle(value: object) -> Any:
@@ -309,7 +313,7 @@ class Pass:
             return self._as_it_is(callee, args, kwargs)
         elif only_calls_forward(callee):
             step = self.follow(callee.forward, args, kwargs)
-            step = as_module_call(step) if type(step) is partial else step
+            step = ModuleCall(forward=step) if type(step) is partial else step
         else:
             if pending and args and args[0] is pending:
                 self.decline(reasons.HOOKED)

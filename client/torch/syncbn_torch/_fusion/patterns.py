@@ -1,5 +1,5 @@
-"""PyTorch's functions that a norm can be fused with. Modules need no list, since their forward is
-followed until it calls one of these.
+"""PyTorch's functions that a norm can be fused with. A module's forward is followed until it calls
+one of these.
 
 A reader takes a call's arguments after the first. It returns the activation and whether it works in
 place, or None if the library does not have it.
@@ -31,7 +31,7 @@ from syncbn_torch._ops.activations import (
 )
 
 from . import reasons
-from .deferral import CONTAINERS, Handler, Pass, handle
+from .deferral import CONTAINERS, Handler, Pass, handle, handler_of
 from .guards import has_plain_attribute
 
 Reading = Optional[Tuple[Activation, bool]]
@@ -82,6 +82,14 @@ _READERS: list[tuple[object, str, Callable[..., Reading]]] = [
     (functional, "gelu", _gelu),
     *((functional, f"dropout{dims}", _dropout) for dims in ("", "1d", "2d", "3d")),
 ]
+_MODULES: dict[Any, tuple[str, ...]] = {
+    nn.ReLU: ("relu", "inplace"),
+    nn.ReLU6: ("hardtanh", "min_val", "max_val", "inplace"),
+    nn.SiLU: ("silu", "inplace"),
+    nn.Hardswish: ("hardswish", "inplace"),
+    nn.LeakyReLU: ("leaky_relu", "negative_slope", "inplace"),
+    nn.GELU: ("gelu", "approximate"),
+}
 
 
 def _find_callees(function: Any, name: str) -> Iterator[tuple[object, str]]:
@@ -113,6 +121,21 @@ def _activate(
     except TypeError:
         return NotImplemented
     return pass_.activate(*reading) if reading and type(reading[1]) is bool else NotImplemented
+
+
+def _activate_module(
+    kind: type, names: Any, name: str, options: list[str], pass_: Pass, args: Any, kwargs: Any
+) -> object:
+    """It spares following a forward that only passes its options on to a function. `names` are its
+    globals."""
+    if kwargs or len(args) != 2 or args[1] is not pass_.pending:
+        return NotImplemented
+    module, handler = args[0], handler_of(getattr(names["F"], name))
+    if handler is None:
+        return pass_.decline(reasons.WRAPPED)
+    if type(module) is not kind and not all(has_plain_attribute(type(module), o) for o in options):
+        return NotImplemented
+    return handler(pass_, args[1:], {option: getattr(module, option) for option in options})
 
 
 def _add(works_in_place: bool, pass_: Pass, args: Any, kwargs: Any) -> object:
@@ -153,3 +176,7 @@ def register() -> None:
         function = getattr(owner, name)
         if is_pytorchs(function) and function.__name__ == name:
             handle(function, handler)
+    for kind, (name, *options) in _MODULES.items():
+        forward = kind.forward
+        if is_pytorchs(forward) and forward.__code__.co_names == ("F", name, *options):
+            handle(forward, partial(_activate_module, kind, forward.__globals__, name, options))
