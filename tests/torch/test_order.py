@@ -1,6 +1,7 @@
 """All ranks launch their exchanges and PyTorch's collectives in one order. Here the simulator
 waits for the whole device at every operator, so a job with two orders hangs."""
 
+import contextlib
 import copy
 import dataclasses
 import os
@@ -12,7 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import (
+    allreduce_hook,
+    fp16_compress_hook,
+)
 from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
@@ -24,6 +28,7 @@ from blocks import SHAPE, chain, conv
 from gpus import set_share_of_waits
 from oracle import assert_near, batches
 from ranks import DEVICE, on_ranks
+from syncbn_torch._compat import reducer
 from syncbn_torch._groups import session
 from syncbn_torch._uneven.skipping_call import orders
 from uneven import Blocks, assert_same_values, checkpointed, in_one_process, learn, twins
@@ -173,6 +178,46 @@ def test_waiting_for_the_last_exchange_changes_no_gradient(rank):
             assert (ours.grad is None) == (theirs.grad is None), name
             if ours.grad is not None:
                 assert_near(ours.grad * 2, theirs.grad, 1e-10, name)
+
+
+class Tied(nn.Module):
+    def __init__(self, *, sparse):
+        super().__init__()
+        self.table, self.thawed = nn.Embedding(2, 1, sparse=sparse), conv()
+        self.ignored, self.first, self.again, self.unused = conv(), chain(), conv(), conv()
+        self.again.weight = self.first[0].weight
+
+    def forward(self, x):
+        x = self.ignored(self.thawed(x)) * self.table(torch.zeros((), dtype=torch.int64))
+        return Pair(self.again(self.first(x)).sin(), None)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="only gloo reduces sparse gradients")
+@pytest.mark.parametrize("way", ["views", "compressed", "copied", "static", "sparse"])
+@on_ranks(2)
+def test_deferred_all_reduces_give_what_ddp_alone_does(rank, way):
+    def gradients(model, *, defers):
+        model._ddp_params_and_buffers_to_ignore = ["ignored.weight", "ignored.bias"]
+        options = {"gradient_as_bucket_view": way == "views", "static_graph": way == "static"}
+        parallel = DistributedDataParallel(model, find_unused_parameters=True, **options)
+        if way == "compressed":
+            parallel.register_comm_hook(None, fp16_compress_hook)
+        if way == "copied":
+            parallel = copy.deepcopy(parallel)
+        if not defers:
+            # It then seems to have no synchronized layer.
+            parallel.modules = tuple
+        torch.manual_seed(rank)
+        for step in range(4):
+            parallel.module.thawed.requires_grad_(step > 0 or way == "static")
+            with parallel.no_sync() if step == 2 else contextlib.nullcontext():
+                parallel(torch.randn(2, *SHAPE).double()).first.sum().backward()
+        assert (parallel in reducer._deferrals) == (defers and way not in ("static", "sparse"))
+        return [each.grad for each in parallel.parameters()]
+
+    model = oracle.randomized(Tied(sparse=way == "sparse")).double()
+    twin = copy.deepcopy(syncbn_torch.convert_sync_batchnorm(model))
+    torch.testing.assert_close(gradients(model, defers=True), gradients(twin, defers=False))
 
 
 @on_ranks(2)

@@ -23,6 +23,7 @@ _METHODS = "autograd_hook", "check_reducer_finalized", "get_zeros_like_grad_buck
 for _method in _METHODS:
     _REDUCER.find(f"torch.distributed:Reducer._{_method}", inspect.isroutine)
 
+_TABLES = nn.Embedding, nn.EmbeddingBag
 # Those that have run, and whose reducer may be in the middle of a step.
 _models: weakref.WeakSet[Any] = weakref.WeakSet()
 _deferrals: weakref.WeakKeyDictionary[Any, _Deferral] = weakref.WeakKeyDictionary()
@@ -43,12 +44,17 @@ class _Deferral:
         self._parallel = weakref.ref(parallel)
         # By its id, each of the reducer's parameters with its index there.
         self._places: dict[int, tuple[int, Tensor]] = {}
+        self._unwatched = list(parallel._module_parameters)
         self.cancel()
-        for parameter in parallel._module_parameters:
+
+    def _watch_parameters(self) -> None:
+        """A frozen one has no node until it is thawed."""
+        for parameter in self._unwatched:
             if parameter.requires_grad:
                 # The reducer keeps this node, and has its own hook there.
                 node = torch.autograd.graph.get_gradient_edge(parameter).node
                 node.register_hook(functools.partial(_note, weakref.ref(self), id(parameter)))
+        self._unwatched = [each for each in self._unwatched if not each.requires_grad]
 
     def cancel(self) -> None:
         self._before: Callable[[], None] | None = None
@@ -58,6 +64,7 @@ class _Deferral:
 
     def expect_backward(self, output: object, before: Callable[[], None]) -> None:
         self._before = before
+        self._watch_parameters()
         # DistributedDataParallel ties its outputs together, so that any backward pass reaches all
         # parameters in use. Only for those in a dataclass must the graph be kept, to tell.
         tensors = list(_find_tensors(output))
@@ -101,6 +108,13 @@ def _note(deferral: Callable[[], _Deferral | None], parameter_id: int | None, *_
         found.note(parameter_id)
 
 
+def _can_defer(parallel: Any) -> bool:
+    """The first two count or call the reducer's hooks in their own way. With sparse gradients,
+    which NCCL does not reduce, it cannot list its parameters."""
+    tables = (part for part in parallel.modules() if isinstance(part, _TABLES))
+    return not (parallel.static_graph or parallel.mixed_precision or any(t.sparse for t in tables))
+
+
 def defer_all_reduces(choose: Callable[[Any], Callable[[], None] | None]) -> None:
     """`choose` gets a DistributedDataParallel at the end of its forward. If it returns a function,
     then that runs at the end of the backward pass, and only then are the all-reduces launched."""
@@ -113,8 +127,7 @@ def defer_all_reduces(choose: Callable[[Any], Callable[[], None] | None]) -> Non
             return _post_forward(parallel, output)
         if parallel in _deferrals:
             _deferrals[parallel].cancel()
-        # These two count or call the reducer's hooks in their own way.
-        if not before or parallel.static_graph or parallel.mixed_precision:
+        if not (before and (parallel in _deferrals or _can_defer(parallel))):
             return _post_forward(parallel, output)
         if parallel not in _deferrals:
             _deferrals[parallel] = _Deferral(parallel)
