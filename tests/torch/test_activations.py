@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import pickle
 import warnings
 
 import pytest
@@ -9,8 +10,9 @@ import torch
 from torch import nn
 
 from oracle import assert_near, assert_same_state, batches, randomized, twins
-from ranks import on_ranks
+from ranks import alone, on_ranks
 from sorts import PassesOperators
+from syncbn_torch import BatchNorm, SyncBatchNorm, revert_sync_batchnorm
 from syncbn_torch._layers import route
 from syncbn_torch._ops import activations
 
@@ -63,6 +65,58 @@ def test_values_and_gradients(rank, way):
     for case in itertools.product(ACTIVATIONS, (False, True)):
         with PassesOperators() if way == "dispatcher" else contextlib.nullcontext():
             compare(rank, route.run_layer, *case, order=1 + (way == "second order"))
+
+
+def by_hand(activation, **options):
+    slope = {"negative_slope": activation.negative_slope} if activation.negative_slope else {}
+    name = activations.NAMES[activation.code] or None
+    return SyncBatchNorm(3, activation=name, dtype=torch.float64, **slope, **options)
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+@on_ranks(2)
+def test_a_layer_takes_each_activation_by_its_name(rank, way):
+    def call(layer, x, z, activation):
+        named = by_hand(activation)
+        for name, tensor in (*layer.named_parameters(), *layer.named_buffers()):
+            setattr(named, name, tensor)
+        torch.compiler.reset()
+        return (named if way == "eager" else torch.compile(named, backend="aot_eager"))(x, z)
+
+    for place, activation in enumerate(ACTIVATIONS):
+        for has_residual in (False, True) if way == "eager" else [place % 2]:
+            compare(rank, call, activation, has_residual, order=1)
+
+
+@alone
+def test_a_named_activation_outlasts_pickling_reverting_and_scripting():
+    x = 4 * torch.randn(2, 3, 2, 2).double()
+    for activation, plain in ACTIVATIONS.items():
+        layer = by_hand(activation).eval()
+        wanted = plain(nn.BatchNorm2d(3).double().eval()(x).cpu())
+        loaded = pickle.loads(pickle.dumps(layer))
+        reverted = revert_sync_batchnorm(pickle.loads(pickle.dumps(layer)))
+        for each in (layer, loaded, reverted, torch.jit.script(layer)):
+            assert_near(each(x).cpu(), wanted, 1e-7)
+        assert layer.fuse_relu == (activation == activations.RELU)
+    assert "activation='leaky_relu', negative_slope=0.01" in repr(
+        BatchNorm(3, activation="leaky_relu")
+    )
+
+
+@alone
+def test_a_bad_activation_is_refused():
+    for words, options in (
+        ("one of .*'silu'", {"activation": "swish"}),
+        ("one of", {"activation": nn.ReLU()}),
+        ("one of", {"activation": ""}),
+        ("contradicts", {"activation": "gelu", "fuse_relu": True}),
+        ("needs activation='leaky_relu'", {"activation": "relu", "negative_slope": 0.1}),
+        ("not negative", {"activation": "leaky_relu", "negative_slope": -1}),
+        ("finite", {"activation": "leaky_relu", "negative_slope": float("nan")}),
+    ):
+        with pytest.raises(ValueError, match=words):
+            SyncBatchNorm(3, **options)
 
 
 @pytest.mark.parametrize("way", ["direct", "dispatcher", "second order"])

@@ -23,7 +23,7 @@ from .deferral import Pass, handle
 def find_obstacle(layer: Layer, x: object, catcher: Catcher | None) -> str | None:
     if not (type(x) is Tensor and x.layout is torch.strided and (x.is_cpu or x.is_cuda)):
         return reasons.ODD_INPUT
-    if layer._syncbn_channel_last or layer._syncbn_relu:
+    if layer._syncbn_channel_last or layer._syncbn_activation:
         return reasons.APEX
     # A fused addition would be masked too.
     if route.offered_masks(layer) or (catcher and catcher.mask is not None):

@@ -11,7 +11,7 @@ DEBUGGED = "a debugger, a tracing function or anomaly detection is on"
 WATCHED = "a dispatch mode, a function mode or a tracer is active"
 CHECKPOINTED = "a checkpoint with use_reentrant=False is around it"
 MASKED = "a mask applies"
-APEX = "it has channel_last; pass z, and set fuse_relu"
+APEX = "it has channel_last; pass z, and name its activation"
 ODD_INPUT = "the input is a tensor subclass, or is not dense"
 # A forward that is further out, and cannot be followed, explains these two better.
 RETURNED = "the model returns the value, or passes it to code that fusion does not follow"

@@ -74,7 +74,7 @@ def convert_layer(layer: nn.Module, scope: Scope | None) -> Link:
 
 def revert_layer(layer: Layer) -> None:
     kind = parametrize.type_before_parametrizations(layer)
-    has_options = layer._syncbn_channel_last or layer._syncbn_relu
+    has_options = layer._syncbn_channel_last or layer._syncbn_activation
     plain = PLAIN_CLASSES.get(kind, kind)
     if has_options and not issubclass(plain, WithOptions):
         plain = BatchNorm

@@ -74,7 +74,7 @@ def on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> nn.M
         if link:
             _warn_if_forward_is_lost(new, old)
         return None
-    has_options = old._syncbn_relu or old._syncbn_channel_last
+    has_options = old._syncbn_activation or old._syncbn_channel_last
     synchronizes = isinstance(new, nn.SyncBatchNorm)
     would_lose = has_options or (synchronizes and not had.scope.is_alone)
     if not (would_lose and _is_an_exact_copy(new, old)):

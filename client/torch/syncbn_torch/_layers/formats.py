@@ -21,10 +21,12 @@ def upgrade(layer: nn.Module, state: dict[str, object]) -> dict[str, object]:
     """Returns a layer's state as format 3 has it."""
     state, is_ours = dict(state), hasattr(type(layer), "_syncbn_has_options")
     # Format 1 had the link and the options under names that a subclass could have too.
-    if "_syncbn_relu" not in state and (is_ours or isinstance(state.get("_link"), Link)):
+    if "_syncbn_channel_last" not in state and (is_ours or isinstance(state.get("_link"), Link)):
         state[LINK] = state.pop("_link", None)
         state["_syncbn_channel_last"] = state.pop("channel_last", False)
         state["_syncbn_relu"] = state.pop("fuse_relu", False)
+    if "_syncbn_relu" in state:
+        state["_syncbn_activation"] = "relu" if state.pop("_syncbn_relu") else ""
     if is_ours and not state.get(LINK):
         state[LINK] = Link(ALONE)
     link = state.get(LINK)

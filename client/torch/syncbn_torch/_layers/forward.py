@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from syncbn_torch._groups import support
 from syncbn_torch._links.link import Layer
+from syncbn_torch._ops.activations import activate_by_name
 
 from . import route, subclasses
 
@@ -40,7 +41,7 @@ class OfBatchNorm:
             # An installed subclass that calls this one by its name wants local statistics.
             if self._syncbn is not None and self._syncbn.is_converted:
                 return _run(self, input, z, mask)
-        elif hasattr(self, "_syncbn_relu"):
+        elif hasattr(self, "_syncbn_slope"):
             return self._syncbn_run_scripted(input, z, mask)
         self._syncbn_refuse_options(z, mask)
         return self._syncbn_plain_forward(input)
@@ -68,7 +69,7 @@ class OfBatchNorm:
             y = self._syncbn_plain_forward(input)
         if z is not None:
             y = y + z
-        return torch.relu(y) if self._syncbn_relu else y
+        return activate_by_name(self._syncbn_activation, self._syncbn_slope, y)
 
 
 class OfSyncBatchNorm:

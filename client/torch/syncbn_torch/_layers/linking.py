@@ -29,7 +29,7 @@ from syncbn_torch._uneven import buckets, masks
 from . import formats, fusing, subclasses, unused
 from .forward import OfBatchNorm, OfSyncBatchNorm
 
-_OPTIONS = "_syncbn_channel_last", "_syncbn_relu"
+_OPTIONS = {"_syncbn_channel_last": False, "_syncbn_activation": "", "_syncbn_slope": 0.0}
 
 linked: weakref.WeakSet[Layer] = weakref.WeakSet()
 # So that a layer which is reverted and converted again keeps its name.
@@ -57,7 +57,7 @@ def attach(layer: Any, scope: Scope, *, is_converted: bool) -> Link:
     link.move_to(scope)
     link.is_converted, link.layer = is_converted, weakref.ref(layer)
     _prepare_class(link, type_before_parametrizations(layer))
-    own.update({LINK: link, **{name: own.get(name, False) for name in _OPTIONS}})
+    own.update({LINK: link, **{name: own.get(name, unset) for name, unset in _OPTIONS.items()}})
     if is_converted:
         own.pop("process_group", None)
     link.place_token(layer)

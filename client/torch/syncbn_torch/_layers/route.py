@@ -14,7 +14,7 @@ from syncbn_torch._groups import support
 from syncbn_torch._links.link import Layer
 from syncbn_torch._native.extension import run_usual_layer
 from syncbn_torch._ops import checkpoint, layout, local, replicas, synchronized
-from syncbn_torch._ops.activations import IDENTITY, RELU, Activation, activate
+from syncbn_torch._ops.activations import IDENTITY, Activation, activate, named
 from syncbn_torch._ops.call import Call, call_of
 from syncbn_torch._uneven import masks
 
@@ -82,8 +82,9 @@ def run_layer(
 
 
 def run_forward(layer: Layer, x: Tensor, z: Tensor | None, mask: Tensor | None) -> Tensor:
-    """With apex's options, and any block's mask."""
-    channel_last, activation = layer._syncbn_channel_last, RELU if layer._syncbn_relu else IDENTITY
+    """With the layer's options, and any block's mask."""
+    channel_last, name = layer._syncbn_channel_last, layer._syncbn_activation
+    activation = named(name, layer._syncbn_slope) if name else IDENTITY
     if z is None and mask is None and not (channel_last or masks.has_blocks):
         return run_layer(layer, x, None, activation)
     is_one_call = z is None or are_alike(x, z)

@@ -32,11 +32,12 @@ _MOST_PENDING_CALLS = 256
 
 
 class Layer(BatchNormBase):
-    """For annotations: a batch-norm layer of any class, with a link and apex's two options."""
+    """For annotations: a batch-norm layer of any class, with a link and its options."""
 
     _syncbn: Link
     _syncbn_channel_last: bool
-    _syncbn_relu: bool
+    _syncbn_activation: str
+    _syncbn_slope: float
 
 
 _keys = itertools.count()

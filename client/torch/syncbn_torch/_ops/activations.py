@@ -17,6 +17,13 @@ class Activation(NamedTuple):
 
 
 IDENTITY, RELU, RELU6, LEAKY_RELU, SILU, GELU, HARDSWISH = map(Activation, range(7))
+# By their codes. They are those of torch.nn.functional.
+NAMES = "", "relu", "relu6", "leaky_relu", "silu", "gelu", "hardswish"
+_BY_NAME = dict(zip(NAMES, (IDENTITY, RELU, RELU6, LEAKY_RELU, SILU, GELU, HARDSWISH)))
+
+
+def named(name: str, negative_slope: float) -> Activation:
+    return leaky_relu(negative_slope) if name == "leaky_relu" else _BY_NAME[name]
 
 
 def leaky_relu(negative_slope: float) -> Activation:
@@ -29,19 +36,23 @@ def is_a_relu(activation: Activation) -> bool:
     return RELU.code <= activation.code <= LEAKY_RELU.code
 
 
-def activate(activation: Activation, u: Tensor) -> Tensor:
-    code = activation.code
-    if code == RELU.code:
+def activate_by_name(name: str, negative_slope: float, u: Tensor) -> Tensor:
+    """TorchScript compiles it."""
+    if name == "relu":
         return torch.relu(u)
-    if code == RELU6.code:
+    if name == "relu6":
         return functional.relu6(u)
-    if code == LEAKY_RELU.code:
-        return functional.leaky_relu(u, activation.negative_slope)
-    if code == SILU.code:
+    if name == "leaky_relu":
+        return functional.leaky_relu(u, negative_slope)
+    if name == "silu":
         return functional.silu(u)
-    if code == GELU.code:
+    if name == "gelu":
         return functional.gelu(u)
-    return functional.hardswish(u) if code == HARDSWISH.code else u
+    return functional.hardswish(u) if name == "hardswish" else u
+
+
+def activate(activation: Activation, u: Tensor) -> Tensor:
+    return activate_by_name(NAMES[activation.code], activation.negative_slope, u)
 
 
 def input_gradient(activation: Activation, u: Tensor, grad: Tensor) -> Tensor:
