@@ -28,6 +28,8 @@ WITH_OPTIONS = {
     features.join: 2,
     features.subgroups: 4,
     features.own_forward: 2,
+    features.skips: 2,
+    features.masks_in_eval: 1,
     features.double_backward: 2,
     features.data_parallel: 1,
     features.set_up: 2,

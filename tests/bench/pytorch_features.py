@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import struct
+from functools import partial
 
 from timing import compare, emit, trainer  # isort: skip
 
@@ -75,6 +76,31 @@ def subgroups(rank, options):
         calls = [trainer(prepare(distributed(model)), x, lr=0) for model in models]
         assert_same_outcome(*map(outcome, models, calls), "a subgroup")
         time_feature(f"2 subgroups of 2 ranks, {mode}", calls, options)
+
+
+def skips(rank, options):
+    """No rank skips, so that both sides do the same work. Either option defers the all-reduces."""
+    x = own_batch(rank, SHAPE)
+    cases = [("find_unused_parameters", False, lambda model: model)]
+    cases += [(f"allow_skips too, {mode}", True, prepare) for mode, prepare in modes(options)]
+    for variant, allows_skips, prepare in cases:
+        ours, plain = twins(small_residual())
+        syncbn_torch.convert_sync_batchnorm(ours, allow_skips=allows_skips)
+        models = [distributed(each, find_unused_parameters=True) for each in (ours, plain)]
+        calls = [trainer(prepare(model), x, lr=0) for model in models]
+        calls[0](), calls[0]()
+        assert_same_as_over_gloo(models, calls[0], trainer(models[1], x, lr=0), variant)
+        time_feature(variant, calls, options)
+
+
+def masks_in_eval(_rank, options):
+    layer, plain = (each.eval() for each in twins(nn.BatchNorm1d(256)))
+    for shape in ((2, 256, 100), (16, 256, 1000)):
+        x, mask = torch.randn(shape), torch.rand(shape[::2]) < 0.8
+        assert_near(layer(x, mask=mask), plain(x) * mask[:, None], 1e-5)
+        calls = [torch.no_grad()(partial(layer, x, mask=mask)), torch.no_grad()(partial(plain, x))]
+        times = compare(calls, 3 * options.rounds, 10)
+        emit("A layer in eval mode with a mask", "x".join(map(str, shape)), PLAIN, 0, *times)
 
 
 def double_backward(rank, options):

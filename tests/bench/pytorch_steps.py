@@ -39,9 +39,9 @@ def converted(plain, sides):
     }
 
 
-def distributed(model):
+def distributed(model, **options):
     return nn.parallel.DistributedDataParallel(
-        model, broadcast_buffers=False, gradient_as_bucket_view=True
+        model, broadcast_buffers=False, gradient_as_bucket_view=True, **options
     )
 
 

@@ -264,11 +264,6 @@ static void too_few_cores_are_a_warning(void **state)
     EXPECT_FINDING(pinned, "cores", "warning", "1 allowed", "core of its own");
     EXPECT_FINDING("put /sys/fs/cgroup/cpu.max '50000 100000';", "cores", "warning",
                    "quota of 0.5");
-    EXPECT_FINDING("mount -t tmpfs none /proc; cpu=/sys/fs/cgroup/cpu,cpuacct/job;"
-                   "put /proc/self/cgroup $'5:cpuset:/\\n4:cpu,cpuacct:/job/step';"
-                   "put $cpu/cpu.cfs_quota_us 150000; put $cpu/cpu.cfs_period_us 100000;"
-                   "put $cpu/step/cpu.cfs_quota_us -1; LD_LIBRARY_PATH=$build/lib;",
-                   "cores", "warning", "quota of 1.5");
     /* Whatever else runs there, the core that spins is not idle. */
     const char *finding = diagnose(
         TEXT("umount /proc/stat; %s $wrapper timeout 20 sh -c 'while :; do :; done' &>/dev/null & "
@@ -277,6 +272,18 @@ static void too_few_cores_are_a_warning(void **state)
         "--timeout 20", "cores", "warning");
     assert_contains(finding, " idle");
     assert_true(strtod(finding + strlen("1 allowed,"), NULL) < 0.5);
+}
+
+static void a_quota_of_the_first_version_of_cgroups_is_found(void **state)
+{
+#ifdef __SANITIZE_ADDRESS__
+    SKIP("the sanitizer needs the real /proc");
+#endif
+    EXPECT_FINDING("mount -t tmpfs none /proc; cpu=/sys/fs/cgroup/cpu,cpuacct/job;"
+                   "put /proc/self/cgroup $'5:cpuset:/\\n4:cpu,cpuacct:/job/step';"
+                   "put $cpu/cpu.cfs_quota_us 150000; put $cpu/cpu.cfs_period_us 100000;"
+                   "put $cpu/step/cpu.cfs_quota_us -1; LD_LIBRARY_PATH=$build/lib;",
+                   "cores", "warning", "quota of 1.5");
 }
 
 /* Runs a program as on a kernel that lacks one system call. */
@@ -314,6 +321,7 @@ int main(int argc, char **argv)
         DAEMON_TEST(a_named_daemon_needs_no_seccomp_here),
         cmocka_unit_test(low_limits_are_named_with_their_options),
         cmocka_unit_test(too_few_cores_are_a_warning),
+        cmocka_unit_test(a_quota_of_the_first_version_of_cgroups_is_found),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

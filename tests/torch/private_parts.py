@@ -20,6 +20,7 @@ import traceback
 import pytest  # noqa: F401
 import torch
 import torch._dynamo
+import torch._inductor.compile_fx
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join
@@ -53,7 +54,8 @@ def import_all():
 
     syncbn_torch._compat.compiler._find_compiled_code()
     with contextlib.suppress(syncbn_torch.SyncBNError):
-        syncbn_torch._compat.compiler.repair_inductor()
+        syncbn_torch._compat.inductor.repair()
+    syncbn_torch._compat.inductor.extend()
     return syncbn_torch._compat.PARTS
 
 
@@ -167,9 +169,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     if not sys.argv[1:]:
         print(json.dumps(import_all()))
-    # Each rank would otherwise import these.
-    for name in ("fx.experimental.proxy_tensor", "_functorch.aot_autograd", "_inductor.lowering"):
-        importlib.import_module(f"torch.{name}")
     gc.freeze()
     for part in sys.argv[1:]:
         run_job(part)

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch._dynamo  # DistributedDataParallel would import it in every rank
+import torch._inductor.compile_fx  # every rank would otherwise import it, or most of it
 import torch.distributed as dist
 
 import syncbn_torch

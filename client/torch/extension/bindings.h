@@ -11,7 +11,7 @@
 
 #include <syncbn/syncbn.h>
 
-/* _native/extension.py says what these are, and _ops/synchronized.py the last three. */
+/* _native/extension.py says what these are, and modules in _ops those from `apply`. */
 // clang-format off
 #define BOUND_OBJECTS(F) \
     F(Tensor) F(Parameter) F(dtypes) F(empty_like) F(empty_vector) F(get_num_threads) \
@@ -20,11 +20,13 @@
     F(current_stream) F(exchange_device) F(restore_device) F(is_capturing) F(profiler) \
     F(BadInput) F(Unfit) F(describe) F(has_no_properties) F(is_grad_enabled) \
     F(forward_ad) F(dispatch_modes) F(function_modes) F(is_tracing) F(has_transforms) \
-    F(traces_before_dispatch) F(apply) F(needs_the_norm) F(dispatch_backward)
+    F(traces_before_dispatch) F(apply) F(needs_the_norm) F(dispatch_backward) \
+    F(connect) F(new_coefficients) F(as_tensor)
 
 /* Interned, for looking up attributes. */
 #define NAMES(F) \
-    F(shape) F(dtype) F(device) F(is_cpu) F(is_cuda) F(_is_profiler_enabled) F(_current_level) \
+    F(shape) F(dtype) F(device) F(untyped_storage) \
+    F(is_cpu) F(is_cuda) F(_is_profiler_enabled) F(_current_level) \
     F(group) F(name) F(encoded) F(pending) F(name_for_backward) F(recall) F(record) \
     F(run_skipping) F(refusal) F(watch_gpu) \
     F(lock) F(handle) F(value) F(was_captured) F(is_on_gpu) \

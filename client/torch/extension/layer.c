@@ -277,7 +277,8 @@ PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward, PyO
         (forward.recomputes || note_pending(link, forward.saved)) &&
         (!checkpoint ||
          take_nothing(CALL_METHOD(checkpoint, names.record, link, fields[X], forward.saved)));
-    PyObject *result = done ? PyTuple_Pack(2, or_none(forward.y.object), forward.saved) : NULL;
+    PyObject *first = forward.y.object ? forward.y.object : coefficients;
+    PyObject *result = done ? PyTuple_Pack(2, first, forward.saved) : NULL;
     Py_XDECREF(forward.y.object);
     Py_XDECREF(forward.saved);
     Py_XDECREF(call->name);
@@ -311,7 +312,7 @@ static bool read_saved(struct backward *backward, PyObject *saved)
     if (!take_address(CALL(bound.storage_data_ptr, saved), &data) ||
         !take_int(CALL(bound.storage_nbytes, saved), &size))
         return false;
-    if (size >= size_of_saved(&backward->call)) {
+    if (size == size_of_saved(&backward->call)) {
         backward->args.saved = place_saved(&backward->call, data);
         return true;
     }
@@ -329,7 +330,7 @@ static bool make_gradients(struct backward *backward, PyObject *wanted, PyObject
         bool is_wanted, is_vector = i == GRAD_WEIGHT || i == GRAD_BIAS;
         if (!take_bool(PySequence_GetItem(wanted, i), &is_wanted))
             return false;
-        if (!is_wanted)
+        if (!is_wanted || (i == GRAD_X && backward->call.fusion.coefficients))
             continue;
         PyObject *made = is_vector && weight == Py_None
                              ? CALL(bound.empty_vector, x, dtype)
@@ -417,10 +418,11 @@ PyObject *layer_backward(PyObject *link, PyObject *grad_y, PyObject *kept, PyObj
     bool done = (ready || refuse(link)) && call_layer(link, "backward", call->x.device,
                                                       call->batch.stream, run_backward, &backward);
     struct tensor *made = backward.made;
-    PyObject *result =
-        done ? PyTuple_Pack(GRADS + 1, or_none(made[0].object), or_none(made[1].object),
-                            or_none(made[2].object), or_none(made[3].object), Py_None)
-             : NULL;
+    PyObject *first = made[GRAD_X].object ? made[GRAD_X].object : coefficients;
+    PyObject *result = done
+                           ? PyTuple_Pack(GRADS + 1, first, or_none(made[1].object),
+                                          or_none(made[2].object), or_none(made[3].object), Py_None)
+                           : NULL;
     for (int i = 0; i < MADE; i++)
         Py_XDECREF(made[i].object);
     Py_XDECREF(call->name);

@@ -1,4 +1,4 @@
-/* The layer's two calls. extension.pyi gives their arguments and results. */
+/* The layer's two calls. */
 #pragma once
 
 #include "client/torch/extension/bindings.h"
@@ -22,7 +22,9 @@ enum { MEAN = INPUTS, VARIANCE, BATCHES, LINK, ACTIVATION, EPS, MOMENTUM, MASK, 
 /* Borrows the fields of a Call. */
 bool read_call(PyObject *call, PyObject *fields[FIELDS]);
 
-/* `earlier` and `coefficients` may be None. */
+/* `earlier` and `coefficients` may be None. If not, the latter is filled, and takes the first
+ * result's place. Forward returns y and the storage of a Saved. Backward returns the wanted
+ * gradients of the inputs, and None for the anchor. */
 PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward, PyObject *earlier,
                         PyObject *coefficients);
 PyObject *layer_backward(PyObject *link, PyObject *grad_y, PyObject *kept, PyObject *saved,

@@ -3,6 +3,7 @@
 #include "client/torch/extension/collective.h"
 #include "client/torch/extension/layer.h"
 #include "client/torch/extension/node.h"
+#include "client/torch/extension/operators.h"
 #include "client/torch/extension/pass.h"
 #include "client/torch/extension/usual_layer.h"
 
@@ -14,20 +15,11 @@ static PyObject *address_of(PyObject *module, PyObject *object)
 
 static PyObject *forward(PyObject *module, PyObject *arguments)
 {
-    PyObject *call, *fields[FIELDS], *earlier = Py_None, *coefficients = Py_None;
+    PyObject *call, *fields[FIELDS];
     int wants_backward;
-    return PyArg_ParseTuple(arguments, "Op|OO", &call, &wants_backward, &earlier, &coefficients) &&
-                   read_call(call, fields)
-               ? layer_forward(fields, wants_backward, earlier, coefficients)
+    return PyArg_ParseTuple(arguments, "Op", &call, &wants_backward) && read_call(call, fields)
+               ? layer_forward(fields, wants_backward, Py_None, Py_None)
                : NULL;
-}
-
-static PyObject *backward(PyObject *module, PyObject *arguments)
-{
-    PyObject *given[8];
-    return unpack(arguments, given, 8) ? layer_backward(given[0], given[1], given[2], given[3],
-                                                        given[4], given[5], given[6], given[7])
-                                       : NULL;
 }
 
 struct layers {
@@ -75,7 +67,8 @@ static PyMethodDef functions[] = {
     {"bind", (PyCFunction)(void (*)(void))bind_objects, METH_VARARGS | METH_KEYWORDS, NULL},
     {"address_of", address_of, METH_O, NULL},
     {"forward", forward, METH_VARARGS, NULL},
-    {"backward", backward, METH_VARARGS, NULL},
+    {"forward_operator", operator_forward, METH_VARARGS, NULL},
+    {"backward_operator", operator_backward, METH_VARARGS, NULL},
     {"get_checkpoint", layer_get_checkpoint, METH_NOARGS, NULL},
     {"set_checkpoint", layer_set_checkpoint, METH_O, NULL},
     {"sit_out", sit_out, METH_VARARGS, NULL},

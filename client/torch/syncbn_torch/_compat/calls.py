@@ -13,29 +13,15 @@ from torch.nn import Module
 from torch.nn.modules import module as modules
 
 from . import Feature, dispatcher, find
+from .functions import home_of, is_pytorchs
 
 FUSION = Feature("no layer is fused")
 _ENTRY = "_compiled_call_impl"
-_NATIVE = type(len), type(str.join)
 _HOOKS = {
     f"{scope}_{kind}_hooks"
     for scope in ("", "_global")
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
 }
-
-
-def home_of(function: object) -> str:
-    """A wrapper may have copied `__module__`."""
-    return str(getattr(function, "__globals__", {}).get("__name__"))
-
-
-def is_native(function: Any, name: str) -> bool:
-    return type(function) in _NATIVE and function.__name__ == name
-
-
-def is_pytorchs(function: object) -> bool:
-    """False for a replacement that was put there before this package was imported."""
-    return type(function) in _NATIVE or home_of(function).startswith("torch.nn.")
 
 
 def _has_an_entry(call: FunctionType) -> bool:

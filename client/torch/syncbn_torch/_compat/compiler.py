@@ -1,4 +1,4 @@
-"""torch.compile. Effects are known from PyTorch 2.6, and Inductor is patched from 2.10 to 2.15."""
+"""torch.compile. Effects are known from PyTorch 2.6."""
 
 from __future__ import annotations
 
@@ -19,7 +19,6 @@ IS_OLD = torch.__version__ < "2.6"
 # It does not look inside PyTorch's own layers, so it would miss a new link, and bake in a mask.
 TAKES_LAYERS_WHOLE = torch.__version__ < "2.5"
 _ORDER = Feature("torch.compile breaks its graph at each layer")
-_INDUCTOR = Feature("Inductor might reorder the layers", warns=False)
 
 # The public one imports the compiler at once, which takes seconds.
 disable: Callable[[F], F] = (
@@ -84,28 +83,3 @@ def declare_ordered(operators: Sequence[object]) -> bool:
         lambda add: inspect.isfunction(add) and [add(each, kinds.ORDERED) for each in operators],
     )
     return _ORDER.works
-
-
-@functools.lru_cache(maxsize=None)
-def repair_inductor() -> None:
-    """These releases file each effect's predecessor under its buffer's name, and look for it under
-    its operation's. They would then schedule parallel branches by their sizes."""
-    if not "2.10" <= torch.__version__ < "2.16":
-        return
-    key = torch.ops.higher_order.with_effects
-    lowerings = _INDUCTOR.find("torch._inductor.lowering:lowerings", lambda table: key in table)
-    state = _INDUCTOR.find("torch._inductor.virtualized:V", lambda state: hasattr(state, "graph"))
-    _INDUCTOR.require()
-    lower = lowerings[key]
-
-    @functools.wraps(lower)
-    def lower_in_order(*arguments: object, **keywords: object) -> object:
-        first = len(state.graph.operations)
-        result = lower(*arguments, **keywords)
-        earlier = getattr(state.graph, "additional_star_deps", {})
-        for operation in state.graph.operations[first:]:
-            if earlier.get(operation.get_name()):
-                earlier[operation.get_operation_name()] |= earlier[operation.get_name()]
-        return result
-
-    lowerings[key] = lower_in_order

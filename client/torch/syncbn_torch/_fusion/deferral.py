@@ -23,7 +23,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import Module
 
-from syncbn_torch._compat.calls import ModuleCall, is_native, only_calls_forward
+from syncbn_torch._compat.calls import ModuleCall, only_calls_forward
+from syncbn_torch._compat.functions import is_native
 from syncbn_torch._layers.route import are_alike
 from syncbn_torch._links.link import Layer
 from syncbn_torch._ops import layout

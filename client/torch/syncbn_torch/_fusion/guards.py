@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from syncbn_torch._compat import calls
-from syncbn_torch._compat.calls import home_of, is_pytorchs
+from syncbn_torch._compat.functions import home_of, is_pytorchs
 from syncbn_torch._native.extension import is_watched
 
 from . import reasons

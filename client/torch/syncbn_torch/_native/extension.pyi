@@ -4,7 +4,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, UntypedStorage, nn
 
 _Maybe = Tensor | None
@@ -16,34 +15,23 @@ def get_checkpoint() -> Any: ...
 def set_checkpoint(context: object) -> None: ...
 def sit_out(group: object, running: tuple[tuple[bytes, Sequence[_Maybe]], ...]) -> None: ...
 
-# Returns y, and the doubles of a Saved. It updates the call's running statistics, or fills them
-# from `earlier`. It fills `coefficients` in place of y.
-def forward(
-    call: object,
-    wants_backward: bool,
-    earlier: Sequence[_Maybe] | None = ...,
-    coefficients: _Maybe = ...,
-    /,
-) -> tuple[Tensor, UntypedStorage]: ...
+# Returns y, and the doubles of a Saved. It updates the call's running statistics.
+def forward(call: object, wants_backward: bool, /) -> tuple[Tensor, UntypedStorage]: ...
+
+# These take the fields of a Forward and of a Backward. In place of raising Unfit, they return
+# mend(error, fields). The first returns its result and a Saved. It updates the running statistics,
+# or fills them from `earlier`.
+def forward_operator(
+    mend: Callable[[Exception, Any], Any], earlier: Sequence[_Maybe] | None, /, *fields: object
+) -> tuple[Tensor, Tensor]: ...
+def backward_operator(
+    mend: Callable[[Exception, Any], Any], /, *fields: object
+) -> tuple[_Maybe, _Maybe, _Maybe, _Maybe]: ...
 
 # Returns the fields of a Kept.
 def choose_kept(
     activation: object, x: Tensor, weight: _Maybe, residual: _Maybe, mask: _Maybe, y: Tensor, /
 ) -> tuple[Tensor, _Maybe, _Maybe, _Maybe]: ...
-
-# Returns those that are wanted of the gradients of x, weight, bias and the residual, and None for
-# the anchor.
-def backward(
-    link: object,
-    grad_y: Tensor,
-    kept: Sequence[_Maybe],
-    saved: UntypedStorage,
-    activation: object,
-    parameter_dtype: torch.dtype,
-    wanted: Sequence[bool],
-    coefficients: _Maybe,
-    /,
-) -> tuple[_Maybe, ...]: ...
 
 # Returns y, with its node. `dispatch` stands in for `forward`, and y also depends on `anchor`.
 def add_node(

@@ -8,21 +8,22 @@ compiler may drop, merge or reorder them, which it could do differently on diffe
 from __future__ import annotations
 
 import importlib.metadata
-from typing import Any, Callable, Iterable, NamedTuple
+from functools import partial
+from typing import Any, Callable, Iterable, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd import forward_ad
 
-from syncbn_torch._compat import compiler
+from syncbn_torch._compat import compiler, inductor
 from syncbn_torch._compat.dispatcher import has_no_values
-from syncbn_torch._errors import SyncBNError, Unfit
+from syncbn_torch._errors import SyncBNError
 from syncbn_torch._links.link import Link, find_link
 from syncbn_torch._native import extension
 
 from . import second_order
 from .activations import IDENTITY, Activation
-from .call import ANCHOR, Call, Kept, Running, Saved
+from .call import ANCHOR, Call, Kept, Saved
 
 NO_FORWARD_MODE = (
     "it has no forward-mode derivative in training; use torch.autograd.grad, or eval()"
@@ -69,21 +70,24 @@ class Backward(NamedTuple):
     token: Tensor | None
 
 
-FORWARD_SCHEMA = (
+RUNNING = slice(Forward._fields.index("running_mean"), Forward._fields.index("batches") + 1)
+FORWARD_ARGUMENTS = (
     "(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? anchor, "
-    "Tensor? running_mean, Tensor? running_var, Tensor? batches, int activation, "
+    "Tensor{}? running_mean, Tensor{}? running_var, Tensor{}? batches, int activation, "
     "float negative_slope, float eps, float? momentum, Tensor? mask, bool wants_backward, "
-    "bool transforms, int key, Tensor? token, str version) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    "bool transforms, int key, Tensor? token, str version)"
+)
+FORWARD_SCHEMA = (
+    FORWARD_ARGUMENTS.format("", "", "") + " -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+BACKWARD_ARGUMENTS = (
+    "(Tensor grad_y, Tensor x, Tensor? gate, Tensor? weight, Tensor? mask, Tensor saved, "
+    "int activation, float negative_slope, ScalarType parameter_dtype, bool[4] wanted, "
+    "bool transforms, int key, Tensor? token)"
 )
 library = torch.library.Library("syncbn", "DEF")
 library.define(f"batch_norm{FORWARD_SCHEMA}")
-library.define(
-    "batch_norm_backward(Tensor grad_y, Tensor x, Tensor? gate, Tensor? weight, "
-    "Tensor? mask, Tensor saved, int activation, float negative_slope, ScalarType parameter_dtype, "
-    "bool[4] wanted, bool transforms, int key, Tensor? token) "
-    "-> (Tensor, Tensor, Tensor, Tensor)"
-)
+library.define(f"batch_norm_backward{BACKWARD_ARGUMENTS} -> (Tensor, Tensor, Tensor, Tensor)")
 
 
 def _or_empty(x: Tensor, tensors: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
@@ -107,27 +111,40 @@ def as_tensor(saved: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.float64, device=saved.device).set_(saved)
 
 
+def _connect(key: int, token: Tensor | None) -> Link:
+    link = find_link(key, token)
+    link.connect()
+    return link
+
+
+def _refuse(kind: type[Forward | Backward], error: Exception, arguments: Any) -> NoReturn:
+    given = kind(*arguments)
+    raise find_link(given.key, given.token).refusal(error) from None
+
+
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     given = Forward(*arguments)
-    x, link = given.x, find_link(given.key, given.token)
     vectors = given.weight, given.bias, given.running_mean, given.running_var
-    weight, bias, mean, variance = _each(Tensor.contiguous, vectors)
-    earlier = mean, variance, given.batches
-    updated, activation = Running(*_each(torch.empty_like, earlier)), _activation_of(given)
-    call = Call(link, x, weight, bias, updated, given.eps, given.momentum, True, activation)
-    call.residual, call.mask = given.residual, given.mask
-    coefficients = None if given.transforms else _new_coefficients(x)
-    link.connect()
-    try:
-        y, saved = extension.forward(call, given.wants_backward, earlier, coefficients)
-    except Unfit as error:
-        raise link.refusal(error) from None
-    return y if coefficients is None else coefficients, as_tensor(saved), *_or_empty(x, updated)
+    weight, bias, *earlier = *_each(Tensor.contiguous, vectors), given.batches
+    mean, variance, batches = updated = _each(torch.empty_like, earlier)
+    given = given._replace(
+        weight=weight, bias=bias, running_mean=mean, running_var=variance, batches=batches
+    )
+    results = extension.forward_operator(partial(_refuse, Forward), tuple(earlier), *given)
+    return *results, *_or_empty(given.x, updated)
 
 
-def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+def _update_from_copies(_error: Exception, arguments: Any) -> tuple[Tensor, Tensor]:
+    first, saved, *updated = _forward(*arguments)
+    for old, new in zip(arguments[RUNNING], updated):
+        if old is not None:
+            old.copy_(new)
+    return first, saved
+
+
+def fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     # Not at import, since loading the compiler takes seconds.
-    compiler.repair_inductor()
+    inductor.repair()
     given = Forward(*arguments)
     x, running = given.x, (given.running_mean, given.running_var, given.batches)
     first = torch.empty_like(x) if given.transforms else _new_coefficients(x)
@@ -145,41 +162,24 @@ def restore(given: Backward) -> Kept:
     return Kept(given.x.to(like), gate, weight, mask)
 
 
-def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+def _backward_restored(_error: Exception, arguments: Any) -> tuple[Tensor | None, ...]:
     given = Backward(*arguments)
-    grad_y, link = given.grad_y, find_link(given.key, given.token)
-    saved = given.saved
-    if (
-        saved.dtype is not torch.float64
-        or saved.device != grad_y.device
-        or not saved.is_contiguous()
-    ):
-        saved = saved.to(grad_y.device, torch.float64).contiguous()
-    if saved.numel() != Saved.size(grad_y, given.mask):
-        raise link.refusal(ValueError("its statistics have come back with another size"))
-    storage = (saved.clone() if saved.storage_offset() else saved).untyped_storage()
-    wants_x, *wants_others = given.wanted
-    coefficients = _new_coefficients(grad_y) if wants_x and not given.transforms else None
-    activation, dtype = _activation_of(given), given.parameter_dtype
-    wanted = [wants_x and given.transforms, *wants_others]
-    link.connect()
-
-    def run(kept: Kept) -> tuple[Tensor | None, ...]:
-        return extension.backward(
-            link, grad_y, kept, storage, activation, dtype, wanted, coefficients
-        )
-
-    try:
-        try:
-            grad_x, *others, _ = run(Kept(given.x, given.gate, given.weight, given.mask))
-        except Unfit:
-            grad_x, *others, _ = run(restore(given))
-    except Unfit as error:
-        raise link.refusal(error) from None
-    return _or_empty(grad_y, (grad_x if given.transforms else coefficients, *others))
+    saved = given.saved.to(given.grad_y.device, torch.float64, copy=True).contiguous()
+    given = given._replace(saved=saved, **restore(given)._asdict())
+    return extension.backward_operator(partial(_refuse, Backward), *given)
 
 
-def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+# As the operators, but one updates the running statistics, and one leaves unwanted gradients None.
+update = partial(extension.forward_operator, _update_from_copies, None)
+wanted_gradients = partial(extension.backward_operator, _backward_restored)
+extension.bind(connect=_connect, new_coefficients=_new_coefficients, as_tensor=as_tensor)
+
+
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    return _or_empty(arguments[0], wanted_gradients(*arguments))
+
+
+def fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
     given = Backward(*arguments)
     x = given.x
     first = torch.empty_like(x) if given.transforms else _new_coefficients(x)
@@ -262,7 +262,9 @@ def forward(call: Call, wants_backward: bool) -> tuple[Tensor, Tensor]:
         link, operators.decomposed_batch_norm if decomposes else operators.batch_norm, given
     )
     pairs = [(old, new) for old, new in zip((mean, variance, batches), updated) if old is not None]
-    compiler.copy_each([old for old, _ in pairs], [new for _, new in pairs], at_once=shares_graphs)
+    # A lowering can leave single copies out, and otherwise one kernel makes them all.
+    at_once = shares_graphs and not inductor.extend()
+    compiler.copy_each([old for old, _ in pairs], [new for _, new in pairs], at_once=at_once)
     if odd_counter is not None:
         odd_counter.add_(1)
     return y, saved
@@ -315,8 +317,8 @@ def differentiate_kept(ctx: Any, grad_y: Tensor, *_: object) -> tuple[Tensor | N
 
 
 for _name, _real, _fake in (
-    ("batch_norm", _forward, _fake_forward),
-    ("batch_norm_backward", _backward, _fake_backward),
+    ("batch_norm", _forward, fake_forward),
+    ("batch_norm_backward", _backward, fake_backward),
 ):
     library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"syncbn::{_name}", _fake, lib=library)

@@ -23,7 +23,7 @@ from syncbn_torch._links.link import Link
 from syncbn_torch._links.names import UNNAMED
 from syncbn_torch._native import extension
 
-from . import checkpoint, decomposed, operators  # noqa: F401
+from . import checkpoint, lean, operators  # noqa: F401
 from .activations import IDENTITY, Activation, input_gradient, is_a_relu
 from .call import ANCHOR, Call, Kept, Running, Saved, clear_padding, finish, spread
 

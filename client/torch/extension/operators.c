@@ -1,0 +1,122 @@
+#include "client/torch/extension/operators.h"
+
+#include "client/torch/extension/layer.h"
+#include "client/torch/extension/tensor.h"
+
+/* The members after `mend` and `earlier` are those of Forward and Backward in operators.py. */
+struct forward {
+    PyObject *mend, *earlier, *x, *weight, *bias, *residual, *anchor, *mean, *variance, *batches,
+        *activation, *negative_slope, *eps, *momentum, *mask, *wants_backward, *transforms, *key,
+        *token, *version;
+};
+
+struct backward {
+    PyObject *mend, *grad_y, *x, *gate, *weight, *mask, *saved, *activation, *negative_slope,
+        *parameter_dtype, *wanted, *transforms, *key, *token;
+};
+
+/* Returns `results`, or after Unfit what `mend` makes of that and the arguments from `first`. */
+static PyObject *or_mend(PyObject *results, PyObject *mend, PyObject *arguments, Py_ssize_t first)
+{
+    if (results || !PyErr_ExceptionMatches(bound.Unfit))
+        return results;
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    PyObject *given = PyTuple_GetSlice(arguments, first, PY_SSIZE_T_MAX);
+    results = given ? CALL(mend, error, given) : NULL;
+    Py_XDECREF(given);
+    Py_XDECREF(type);
+    Py_XDECREF(error);
+    Py_XDECREF(traceback);
+    return results;
+}
+
+static PyObject *coefficients_if(bool are_wanted, PyObject *x)
+{
+    return are_wanted ? CALL(bound.new_coefficients, x) : Py_BuildValue("");
+}
+
+static PyObject *with_saved_as_a_tensor(PyObject *results)
+{
+    PyObject *first_and_saved[2];
+    PyObject *saved = results && unpack(results, first_and_saved, 2)
+                          ? CALL(bound.as_tensor, first_and_saved[1])
+                          : NULL;
+    PyObject *pair = saved ? PyTuple_Pack(2, first_and_saved[0], saved) : NULL;
+    Py_XDECREF(saved);
+    Py_XDECREF(results);
+    return pair;
+}
+
+PyObject *operator_forward(PyObject *module, PyObject *arguments)
+{
+    union {
+        struct forward as;
+        PyObject *items[sizeof(struct forward) / sizeof(PyObject *)];
+    } given;
+    if (!unpack(arguments, given.items, sizeof given.items / sizeof(PyObject *)))
+        return NULL;
+    const struct forward *in = &given.as;
+    PyObject *link = CALL(bound.connect, in->key, in->token);
+    PyObject *activation = link ? PyTuple_Pack(2, in->activation, in->negative_slope) : NULL;
+    PyObject *coefficients = activation ? coefficients_if(in->transforms != Py_True, in->x) : NULL;
+    PyObject *const fields[FIELDS] = {in->x,      in->weight,   in->bias,     in->residual,
+                                      in->mean,   in->variance, in->batches,  link,
+                                      activation, in->eps,      in->momentum, in->mask};
+    PyObject *results = coefficients ? layer_forward(fields, in->wants_backward == Py_True,
+                                                     in->earlier, coefficients)
+                                     : NULL;
+    Py_XDECREF(coefficients);
+    Py_XDECREF(activation);
+    Py_XDECREF(link);
+    return or_mend(with_saved_as_a_tensor(results), in->mend, arguments, 2);
+}
+
+/* Hooks may have changed it. Its storage tells which forward call it comes from. */
+static PyObject *storage_of(PyObject *saved, PyObject *grad_y)
+{
+    struct tensor values, like;
+    void *start;
+    if (!read_tensor(saved, &values) || !read_tensor(grad_y, &like))
+        return NULL;
+    PyObject *storage = CALL_METHOD(saved, names.untyped_storage);
+    if (storage && take_address(CALL(bound.storage_data_ptr, storage), &start)) {
+        if (values.dtype == SYNCBN_FLOAT64 && values.device == like.device &&
+            values.data == start && contiguous_length(&values) >= 0)
+            return storage;
+        PyErr_SetString(bound.Unfit, "its statistics have come back in another form");
+    }
+    Py_XDECREF(storage);
+    return NULL;
+}
+
+PyObject *operator_backward(PyObject *module, PyObject *arguments)
+{
+    union {
+        struct backward as;
+        PyObject *items[sizeof(struct backward) / sizeof(PyObject *)];
+    } given;
+    bool wants_x;
+    if (!unpack(arguments, given.items, sizeof given.items / sizeof(PyObject *)) ||
+        !take_bool(PySequence_GetItem(given.as.wanted, X), &wants_x))
+        return NULL;
+    const struct backward *in = &given.as;
+    PyObject *link = CALL(bound.connect, in->key, in->token);
+    PyObject *saved = link ? storage_of(in->saved, in->grad_y) : NULL;
+    PyObject *activation = saved ? PyTuple_Pack(2, in->activation, in->negative_slope) : NULL;
+    PyObject *kept = activation ? PyTuple_Pack(4, in->x, in->gate, in->weight, in->mask) : NULL;
+    PyObject *coefficients =
+        kept ? coefficients_if(wants_x && in->transforms != Py_True, in->grad_y) : NULL;
+    PyObject *grads = coefficients ? layer_backward(link, in->grad_y, kept, saved, activation,
+                                                    in->parameter_dtype, in->wanted, coefficients)
+                                   : NULL;
+    PyObject *results = grads ? PyTuple_GetSlice(grads, 0, INPUTS) : NULL;
+    Py_XDECREF(grads);
+    Py_XDECREF(coefficients);
+    Py_XDECREF(kept);
+    Py_XDECREF(activation);
+    Py_XDECREF(saved);
+    Py_XDECREF(link);
+    return or_mend(results, in->mend, arguments, 1);
+}
