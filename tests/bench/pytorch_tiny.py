@@ -21,11 +21,12 @@ def tiny(_):
     def steps(prepare):
         return [lambda m=m: m(x).backward(x) or m.zero_grad() for m in map(prepare, models)]
 
-    calls = steps(lambda model: model)
+    calls, compiled = steps(lambda model: model), steps(torch.compile)
     work, beside = "Ten tiny layers, forward and backward", "nn.BatchNorm2d"
     emit(work, "with kernels and waits", beside, 0, *compare(calls, 101, 20))
-    emit(work, "both compiled", beside, 0, *compare(steps(torch.compile), 101, 20))
+    emit(work, "both compiled", beside, 0, *compare(compiled, 101, 20))
     # A call with the same arguments that returns at once.
     nothing = address(library.syncbn_peek)
     bind(forward=nothing, backward=nothing)
     emit(work, "all but the library's work", beside, 0.85, *compare(calls, 101, 20))
+    emit(work, "the same, both compiled", beside, 1.2, *compare(compiled, 101, 20))

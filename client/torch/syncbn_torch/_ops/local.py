@@ -90,7 +90,8 @@ def _run_masked(name: str, call: Call) -> Tensor:
 
 
 def _batch_norm(call: Call, mean: Tensor | None, variance: Tensor | None, share: float) -> Tensor:
-    x = clear_padding(call.x, call.mask)
+    # Only the weight's gradient would see the padding.
+    x = clear_padding(call.x, call.mask) if torch.is_grad_enabled() else call.x
     y = functional.batch_norm(
         x, mean, variance, call.weight, call.bias, call.training, share, call.eps
     )
