@@ -77,7 +77,8 @@ def by_hand(activation, **options):
 @on_ranks(2)
 def test_a_layer_takes_each_activation_by_its_name(rank, way):
     def call(layer, x, z, activation):
-        named = by_hand(activation)
+        # A graph's backward pass needs its layer.
+        named = layer.__dict__["named"] = by_hand(activation)
         for name, tensor in (*layer.named_parameters(), *layer.named_buffers()):
             setattr(named, name, tensor)
         torch.compiler.reset()

@@ -91,6 +91,24 @@ def test_a_second_pass_that_takes_another_path_is_an_error(rank):
     failure_of(y.sum().backward, "ARGUMENT", '"1.1": .* where the first pass called "0.1"')
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="its compiler breaks the graph at a layer")
+@pytest.mark.parametrize("activation", [None, "silu"])
+@on_ranks(2)
+def test_a_compiled_checkpoint_without_our_contexts_repeats_no_layer(rank, activation):
+    def forward(x):
+        return model[2](checkpoint.checkpoint(model[1], model[0](x), use_reentrant=False))
+
+    middle = nn.Sequential(nn.BatchNorm2d(3), nn.SiLU())
+    model, plain = twins(nn.Sequential(nn.BatchNorm2d(3), middle, chain()).double())
+    if activation:
+        named = syncbn_torch.SyncBatchNorm(3, activation=activation).double()
+        named.load_state_dict(model[1][0].state_dict())
+        model[1] = nn.Sequential(named)
+    # This backend has Inductor's partitioner.
+    call = torch.compile(forward, backend="aot_eager_decomp_partition", fullgraph=True)
+    check_step(model, plain, call=call)
+
+
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="it cannot compile both passes alike")
 @pytest.mark.parametrize(
     "compiled", [pytest.param("the block", marks=pytest.mark.long), "the checkpoint"]

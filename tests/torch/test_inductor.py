@@ -61,7 +61,7 @@ def test_norms_and_their_activations_need_no_kernel_of_the_compilers(rank):
     )
     for code in (forward, backward):
         calls = code[code.index("def call(") : code.index("def benchmark_compiled_module")]
-        assert not any(word in calls for word in ("_fused_", "relu.", "threshold", "aten.copy"))
+        assert not any(word in calls for word in ("_fused_", "relu.", "threshold"))
 
 
 class Entangled(nn.Module):

@@ -8,7 +8,14 @@ from ranks import IS_SIMULATED, SHARE_A_GPU
 # it has to do with a GPU. Sharing one changes only how ranks wait.
 QUICK_ON_GPUS = "test_cuda", "test_values"
 OF_WAITING = "test_failures", "test_join", "test_recovery", "test_uneven_on_gpus", "test_values"
-HARDLY_ON_GPUS = "test_checkpoint", "test_frameworks", "test_names", "test_set_up", "test_skips"
+HARDLY_ON_GPUS = (
+    "test_checkpoint",
+    "test_frameworks",
+    "test_inductor",
+    "test_names",
+    "test_set_up",
+    "test_skips",
+)
 
 
 def mark(item):

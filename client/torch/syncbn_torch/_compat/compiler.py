@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
-from typing import Any, Callable, Sequence, TypeVar
+from typing import Any, Callable, Iterator, Sequence, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.utils import checkpoint
 
 from . import Feature, dispatcher, find
 
@@ -54,6 +56,20 @@ def copy_each(places: Sequence[Tensor], values: Sequence[Tensor], *, at_once: bo
     else:
         for place, value in zip(places, values):
             place.copy_(value)
+
+
+@contextlib.contextmanager
+def never_recomputed() -> Iterator[None]:
+    """For operators that are traced in a checkpoint. PyTorch 2.11 fails if one has an effect."""
+    meta = fx.traceback.get_current_meta()
+    before = meta.get("recompute")
+    if before is not None:
+        meta["recompute"] = checkpoint.CheckpointPolicy.MUST_SAVE
+    try:
+        yield
+    finally:
+        if before is not None:
+            meta["recompute"] = before
 
 
 def trace_into(layer: nn.Module) -> None:

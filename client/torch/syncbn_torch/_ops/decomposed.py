@@ -1,6 +1,6 @@
-"""The layer for torch.compile, with its second passes in plain operations.
+"""The layer for torch.compile. Without `transforms`, its second passes are plain operations.
 
-Only the reductions and the exchanges stay opaque, so the compiler can fuse the rest with the
+Then only the reductions and the exchanges stay opaque, so the compiler can fuse the rest with the
 layer's neighbours. The coefficients come from the library, so the precision is the same.
 """
 
@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from syncbn_torch._compat import compiler
 
 from . import operators
 from .call import clear_padding
@@ -27,14 +29,16 @@ class _Decomposed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
         given = operators.Forward(*inputs)
-        coefficients, *statistics = torch.ops.syncbn.batch_norm(*given)
-        output = _apply(coefficients, given.x, given.mask, None), *statistics
+        with compiler.never_recomputed():
+            first, *statistics = torch.ops.syncbn.batch_norm(*given)
+        y = first if given.transforms else _apply(first, given.x, given.mask, None)
+        output, ctx.transforms = (y, *statistics), given.transforms
         operators.keep(ctx, given, output)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor, *_: object) -> Any:  # type: ignore[override]
-        if torch.is_grad_enabled():
+        if ctx.transforms or torch.is_grad_enabled():
             return operators.differentiate_kept(ctx, grad_y)
         given = operators.recall(ctx, grad_y, transforms=False)
         grads = operators.only_wanted(torch.ops.syncbn.batch_norm_backward(*given), given)

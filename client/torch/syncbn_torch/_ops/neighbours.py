@@ -22,10 +22,10 @@ from .activations import IDENTITY, Activation
 from .operators import Forward
 from .readers import READERS, Reading
 
-_OPS = torch.ops.syncbn
+_NORM = torch.ops.syncbn.decomposed_batch_norm
 _OPAQUE = (
     *(getattr(torch, f"conv{kind}{dims}d") for kind in ("", "_transpose") for dims in (1, 2, 3)),
-    *(functional.linear, _OPS.batch_norm, _OPS.decomposed_batch_norm, "output"),
+    *(functional.linear, _NORM, "output"),
 )
 
 
@@ -61,7 +61,10 @@ def _next_after(norm: fx.Node) -> fx.Node:
 
 
 def take_activations(graph: fx.Graph) -> None:
-    for norm in [node for node in graph.nodes if node.target is _OPS.decomposed_batch_norm]:
+    for norm in [node for node in graph.nodes if node.target is _NORM]:
+        given = Forward(*norm.args)
+        if given.transforms:
+            continue
         outputs = [each for each in norm.users if each.target is operator.getitem]
         y = next((each for each in outputs if each.args[1] == 0), None)
         # Asking for an attribute leaves a node behind.
@@ -75,5 +78,4 @@ def take_activations(graph: fx.Graph) -> None:
         elif not all(each.target in _OPAQUE for each in users):
             continue
         code, slope = activation or IDENTITY
-        given = Forward(*norm.args)._replace(activation=code, negative_slope=slope, transforms=True)
-        norm.target, norm.args = _OPS.batch_norm, tuple(given)
+        norm.args = tuple(given._replace(activation=code, negative_slope=slope, transforms=True))

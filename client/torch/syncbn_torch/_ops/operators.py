@@ -164,7 +164,9 @@ def restore(given: Backward) -> Kept:
 
 def _backward_restored(_error: Exception, arguments: Any) -> tuple[Tensor | None, ...]:
     given = Backward(*arguments)
-    saved = given.saved.to(given.grad_y.device, torch.float64, copy=True).contiguous()
+    # Only the same storage tells which forward call it comes from.
+    saved = given.saved.to(given.grad_y.device, torch.float64).contiguous()
+    saved = saved if saved.untyped_storage().nbytes() == saved.nbytes else saved.clone()
     given = given._replace(saved=saved, **restore(given)._asdict())
     return extension.backward_operator(partial(_refuse, Backward), *given)
 
@@ -259,7 +261,7 @@ def forward(call: Call, wants_backward: bool) -> tuple[Tensor, Tensor]:
         *(not decomposes, key, token, _VERSION),
     )
     y, saved, *updated = _dispatch(
-        link, operators.decomposed_batch_norm if decomposes else operators.batch_norm, given
+        link, operators.decomposed_batch_norm if shares_graphs else operators.batch_norm, given
     )
     pairs = [(old, new) for old, new in zip((mean, variance, batches), updated) if old is not None]
     # A lowering can leave single copies out, and otherwise one kernel makes them all.
