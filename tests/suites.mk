@@ -23,7 +23,7 @@ BROAD := TEST_TIER=broad
 PYTHON_SETTINGS := -u PYTHONDONTWRITEBYTECODE BUILD=$(BUILD) PYTHONPYCACHEPREFIX=$(abspath $(BUILD))/pycache
 
 # These are slow, and hardly depend on PyTorch's release. The older ones run them in the long suite.
-SLOW_AND_GENERAL := $(patsubst %,tests/torch/test_%.py,alarms recipes resnet set_up store wheel) \
+SLOW_AND_GENERAL := $(patsubst %,tests/torch/test_%.py,alarms random_blocks recipes resnet set_up store wheel) \
     tests/torch/test_private_parts.py::test_without_any_one_part_each_feature_is_right_or_off_or_refused
 OLDER_VENVS := $(foreach release,$(OLDER_TORCHES),$(call venv_of,$(release))/installed)
 SIM_VENV := $(call venv_of,$(SIMULATED_TORCH))

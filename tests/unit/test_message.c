@@ -8,7 +8,11 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#ifdef __SANITIZE_ADDRESS__
+enum { TRIES = 5000 };
+#else
 enum { TRIES = 100000 };
+#endif
 static int far_end = -1;
 
 static void *speak_and_hang_up(void *unused)
