@@ -305,6 +305,8 @@ def test_a_layer_does_not_keep_a_destroyed_groups_store_alive(rank, tmp_path):
     layer = SyncBatchNorm(1)
     layer(torch.ones(2, 1))
     barrier()
+    # The last rank to let go of it removes it, unless two do so at once.
+    until(lambda: rank == 0 or (tmp_path / "destroyed").exists())
     destroy_process_group()
-    # The last rank to let go of it removes it.
+    (tmp_path / "destroyed").touch()
     until(lambda: not (tmp_path / "store").exists())

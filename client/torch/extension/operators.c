@@ -3,20 +3,22 @@
 #include "client/torch/extension/layer.h"
 #include "client/torch/extension/tensor.h"
 
-/* The members after `mend` and `earlier` are those of Forward and Backward in operators.py. */
+/* The members after `fallback` and `earlier` are those of Forward and Backward in operators.py. */
 struct forward {
-    PyObject *mend, *earlier, *x, *weight, *bias, *residual, *anchor, *mean, *variance, *batches,
-        *activation, *negative_slope, *eps, *momentum, *mask, *wants_backward, *transforms, *key,
-        *token, *version;
+    PyObject *fallback, *earlier, *x, *weight, *bias, *residual, *anchor, *mean, *variance,
+        *batches, *activation, *negative_slope, *eps, *momentum, *mask, *wants_backward,
+        *transforms, *key, *token, *version;
 };
 
 struct backward {
-    PyObject *mend, *grad_y, *x, *gate, *weight, *mask, *saved, *activation, *negative_slope,
+    PyObject *fallback, *grad_y, *x, *gate, *weight, *mask, *saved, *activation, *negative_slope,
         *parameter_dtype, *wanted, *transforms, *key, *token;
 };
 
-/* Returns `results`, or after Unfit what `mend` makes of that and the arguments from `first`. */
-static PyObject *or_mend(PyObject *results, PyObject *mend, PyObject *arguments, Py_ssize_t first)
+/* Returns `results`, or after Unfit what `fallback` makes of that and the arguments from `first`.
+ */
+static PyObject *or_fall_back(PyObject *results, PyObject *fallback, PyObject *arguments,
+                              Py_ssize_t first)
 {
     if (results || !PyErr_ExceptionMatches(bound.Unfit))
         return results;
@@ -24,7 +26,7 @@ static PyObject *or_mend(PyObject *results, PyObject *mend, PyObject *arguments,
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);
     PyObject *given = PyTuple_GetSlice(arguments, first, PY_SSIZE_T_MAX);
-    results = given ? CALL(mend, error, given) : NULL;
+    results = given ? CALL(fallback, error, given) : NULL;
     Py_XDECREF(given);
     Py_XDECREF(type);
     Py_XDECREF(error);
@@ -70,7 +72,7 @@ PyObject *operator_forward(PyObject *module, PyObject *arguments)
     Py_XDECREF(coefficients);
     Py_XDECREF(activation);
     Py_XDECREF(link);
-    return or_mend(with_saved_as_a_tensor(results), in->mend, arguments, 2);
+    return or_fall_back(with_saved_as_a_tensor(results), in->fallback, arguments, 2);
 }
 
 /* Hooks may have changed it. Its storage tells which forward call it comes from. */
@@ -118,5 +120,5 @@ PyObject *operator_backward(PyObject *module, PyObject *arguments)
     Py_XDECREF(activation);
     Py_XDECREF(saved);
     Py_XDECREF(link);
-    return or_mend(results, in->mend, arguments, 1);
+    return or_fall_back(results, in->fallback, arguments, 1);
 }

@@ -112,8 +112,8 @@ class SyncBatchNorm(WithOptions, nn.SyncBatchNorm, metaclass=_CountsConvertedLay
     `process_group` may also be "node", for the ranks of each node. With `channel_last`, the last
     dimension is the channel. `forward(x, z)` adds z, and then applies the `activation`: "relu",
     "relu6", "leaky_relu" with its `negative_slope`, "silu", "gelu" or "hardswish". `fuse_relu` is
-    apex's name for the first.
-    `forward(x, mask=mask)` leaves out the positions where the mask is False, and gives 0 there.
+    apex's name for the first. `forward(x, mask=mask)` leaves out the positions where the mask is
+    False, and gives 0 there.
 
     Converted layers keep their own classes, but count as its instances too.
     """

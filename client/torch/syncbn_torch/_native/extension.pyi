@@ -19,13 +19,13 @@ def sit_out(group: object, running: tuple[tuple[bytes, Sequence[_Maybe]], ...]) 
 def forward(call: object, wants_backward: bool, /) -> tuple[Tensor, UntypedStorage]: ...
 
 # These take the fields of a Forward and of a Backward. In place of raising Unfit, they return
-# mend(error, fields). The first returns its result and a Saved. It updates the running statistics,
-# or fills them from `earlier`.
+# fallback(error, fields). The first returns its result and a Saved. It updates the running
+# statistics, or fills them from `earlier`.
 def forward_operator(
-    mend: Callable[[Exception, Any], Any], earlier: Sequence[_Maybe] | None, /, *fields: object
+    fallback: Callable[[Exception, Any], Any], earlier: Sequence[_Maybe] | None, /, *fields: object
 ) -> tuple[Tensor, Tensor]: ...
 def backward_operator(
-    mend: Callable[[Exception, Any], Any], /, *fields: object
+    fallback: Callable[[Exception, Any], Any], /, *fields: object
 ) -> tuple[_Maybe, _Maybe, _Maybe, _Maybe]: ...
 
 # Returns the fields of a Kept.
