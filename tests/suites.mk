@@ -23,7 +23,7 @@ BROAD := TEST_TIER=broad
 PYTHON_SETTINGS := -u PYTHONDONTWRITEBYTECODE BUILD=$(BUILD) PYTHONPYCACHEPREFIX=$(abspath $(BUILD))/pycache
 
 # These are slow, and hardly depend on PyTorch's release. The older ones run them in the long suite.
-SLOW_AND_GENERAL := $(patsubst %,tests/torch/test_%.py,alarms random_blocks recipes resnet set_up store wheel) \
+SLOW_AND_GENERAL := $(patsubst %,tests/torch/test_%.py,alarms conformer failures random_blocks recipes resnet set_up store wheel) \
     tests/torch/test_private_parts.py::test_without_any_one_part_each_feature_is_right_or_off_or_refused
 OLDER_VENVS := $(foreach release,$(OLDER_TORCHES),$(call venv_of,$(release))/installed)
 SIM_VENV := $(call venv_of,$(SIMULATED_TORCH))
@@ -82,14 +82,13 @@ test-broad: ## What CI adds to `make test`: sanitizers, fuzzers, nvcc, older rel
 run-broad:
 	@$(MAKE) $(PARALLEL) $(OLDER_VENVS) test-programs $(WHEEL_UCX_DAEMON) sanitized-programs fuzzers
 	@$(MAKE) $(PARALLEL) $(THREAD_TEST) BUILD=$(BUILD)/threads SANITIZE=thread $(INSTRUMENTED) CPPFLAGS=-Wno-tsan
-	@$(RUN) $(foreach release,$(OLDER_TORCHES),$(call pytest,$(release),,$(SLOW_AND_GENERAL:%=--deselect=%))) $(SIM_TORCH_CHECKS) $(call pytest,$(TORCH),$(BROAD)) \
-	    $(call sim_check,values,$(BROAD)) $(call sim_check,values.words alone.words) 'env $(BROAD) $(BUILD)/tests/system-values' \
+	@TEST_SECONDS=1700 $(RUN) $(foreach release,$(OLDER_TORCHES),$(call pytest,$(release),,$(SLOW_AND_GENERAL:%=--deselect=%))) $(SIM_TORCH_CHECKS) $(call pytest,$(TORCH),$(BROAD)) \
+	    $(call sim_check,values,$(BROAD)) $(call sim_check,values.words alone.words,$(QUICK)) 'env $(BROAD) $(BUILD)/tests/system-values' \
 	    $(call sanitized,$(filter-out %/sim-values,$(filter $(COMPUTING),$(CMOCKA_TESTS)))) \
 	    '$(FIXED_LAYOUT) tests/fuzz/run.sh 4 $(BUILT_FUZZERS)' \
 	    -- $(call sim_check,$(call with_words,$(SIM_PARTS))) $(WHEEL_UCX_CHECK) '$(FIXED_LAYOUT) $(THREAD_TEST)' \
 	    $(call sanitized,$(filter-out %-routes,$(WAITING)) $(filter-out $(COMPUTING),$(SIM_TESTS)))
-SIM_TORCH_CHECKS = $(call sim_check,torch-own training torch-cuda,$(BROAD)) $(call sim_check,torch-shared) \
-    $(call sim_check,$(call with_words,training torch-cuda)) $(call sim_check,training torch-cuda,CUDA_SIM_DEVICES=1)
+SIM_TORCH_CHECKS = $(call sim_check,torch-own training torch-cuda,$(BROAD)) $(call sim_check,torch-cuda,CUDA_SIM_DEVICES=1)
 
 # The programs that ask the library about CUDA.
 CUDA_ASKERS := $(addprefix $(BUILD)/tests/system-,arguments doctor exchange syncbnctl)
@@ -113,6 +112,7 @@ test-long: ## Test at full length: chaos, endurance, the model, huge tensors (13
 run-long:
 	@$(MAKE) $(PARALLEL) test-programs $(OLDER_VENVS) $(BUILD)/tests/sim-huge sanitized-programs
 	@TEST_SECONDS=7200 $(RUN) 'tests/sim/mutations.sh $(BUILD)' $(call sim_check,$(call with_words,torch-own torch-shared)) \
+	    $(call sim_check,torch-shared $(call with_words,training torch-cuda values)) $(call sim_check,training,CUDA_SIM_DEVICES=1) \
 	    $(call sim_check,torch-own torch-shared,PYTEST_ADDOPTS=-msimulated) $(call sim_check,bench torch-bench torch-compiled) \
 	    '$(BUILD)/tests/model-groups 50000' $(call pytest,$(TORCH),,-m long) '$(BUILD)/tests/system-endurance long' \
 	    $(SANITIZED)/tests/sim-values 'env SYNCBN_CUDA_EXCHANGE=words $(SANITIZED)/tests/sim-values' \

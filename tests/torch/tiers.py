@@ -10,6 +10,7 @@ QUICK_ON_GPUS = "test_cuda", "test_values"
 OF_WAITING = "test_failures", "test_join", "test_recovery", "test_uneven_on_gpus", "test_values"
 HARDLY_ON_GPUS = (
     "test_checkpoint",
+    "test_compile",
     "test_frameworks",
     "test_inductor",
     "test_names",
