@@ -109,6 +109,7 @@ run-torch:
 test-long: ## Test at full length: chaos, endurance, the model, huge tensors (13 GB, 40 minutes)
 	@packaging/packages.sh install build demo test
 	@$(MAKE) run-long $(WITHOUT_CUDA)
+	@$(MAKE) run-cuda
 run-long:
 	@$(MAKE) $(PARALLEL) test-programs $(OLDER_VENVS) $(BUILD)/tests/sim-huge sanitized-programs
 	@TEST_SECONDS=7200 $(RUN) 'tests/sim/mutations.sh $(BUILD)' $(call sim_check,$(call with_words,torch-own torch-shared)) \
