@@ -7,13 +7,25 @@
 
 #include <string.h>
 
+static const char *const call_names[] = {[SBN_REDUCE_POSTED] = "syncbn_reduce",
+                                         [SBN_SUM_POSTED] = "syncbn_sum",
+                                         [SBN_BACKWARD_POSTED] = "syncbn_backward"};
+
 sbn_status sbn_exchange_allowed(const syncbn_group *group)
 {
     sbn_status status = sbn_group_usable(group);
-    if (!status && group->pending.operation)
-        return client_fail(SBN_ERR_STATE, "an exchange is posted already; call %s first",
-                           group->pending.operation == SBN_OP_MOMENTS ? "syncbn_reduce_wait"
-                                                                      : "syncbn_sum_wait");
+    if (!status && group->pending.call)
+        return client_fail(SBN_ERR_STATE, "an exchange is posted already; call %s_wait first",
+                           call_names[group->pending.call]);
+    return status;
+}
+
+sbn_status sbn_exchange_check_posted(const syncbn_group *group, enum sbn_posted call)
+{
+    sbn_status status = sbn_group_usable(group);
+    if (!status && group->pending.call != call)
+        return client_fail(SBN_ERR_STATE, "there is nothing to wait for; call %s_post first",
+                           call_names[call]);
     return status;
 }
 
@@ -47,7 +59,6 @@ sbn_status sbn_exchange_begin(syncbn_group *group, const struct sbn_header *requ
         status = sbn_group_failure(group);
     if (status)
         return status;
-    group->pending.operation = request->operation;
     group->pending.channels = request->channels;
     group->pending.sequence = sbn_load_seq_cst(&group->segment->rank.posted) + 1;
     *slot = sbn_request_slot(group->segment, group->pending.sequence);
@@ -55,9 +66,9 @@ sbn_status sbn_exchange_begin(syncbn_group *group, const struct sbn_header *requ
     return SBN_OK;
 }
 
-void sbn_exchange_post(syncbn_group *group)
+void sbn_exchange_post(syncbn_group *group, bool waits)
 {
-    sbn_leave_hints(group->segment);
+    sbn_leave_hints(group->segment, waits);
     sbn_post(group->segment, group->pending.sequence, group->doorbell);
 }
 
@@ -80,6 +91,7 @@ sbn_status sbn_exchange_await(syncbn_group *group, uint64_t sequence)
 
 sbn_status sbn_exchange_wait(syncbn_group *group)
 {
-    group->pending.operation = 0;
+    group->pending.call = SBN_NOTHING_POSTED;
+    sbn_end_work(group->segment, group->pending.sequence, group->doorbell);
     return sbn_exchange_await(group, group->pending.sequence);
 }

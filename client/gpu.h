@@ -2,7 +2,6 @@
 #pragma once
 
 #include "client/group.h"
-#include "client/layer_arguments.h"
 
 /* The release that the kernels were built with, or 0 if there are none. */
 int sbn_gpu_cuda_version(void);
@@ -13,8 +12,9 @@ sbn_status sbn_gpu_attach(syncbn_group *group);
 /* Checks that a call can run, and attaches the group if the call needs it. Enqueues nothing. */
 sbn_status sbn_gpu_admit(syncbn_group *group, const struct sbn_layer *layer, void *stream);
 
-/* Enqueues a call that was admitted. */
-sbn_status sbn_gpu_run(syncbn_group *group, const struct sbn_layer_call *call, void *stream);
+/* Enqueues a call that was admitted. A first half leaves the group's failure to the second. */
+sbn_status sbn_gpu_run(syncbn_group *group, const struct sbn_layer_call *call,
+                       enum sbn_halves halves);
 
 /* Whether a kernel of the group is queued or running. It does not wait, and leaves the thread's
  * current device as it is. */

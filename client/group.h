@@ -1,7 +1,7 @@
 /* A rank's handle on its group. */
 #pragma once
 
-#include "client/error.h"
+#include "client/layer_arguments.h"
 #include "client/stopwatch.h"
 #include "proto/endpoint.h"
 #include "proto/polling.h"
@@ -9,6 +9,9 @@
 #include "proto/timeout.h"
 
 #include <pthread.h>
+
+/* The calls that have two halves. */
+enum sbn_posted { SBN_NOTHING_POSTED, SBN_REDUCE_POSTED, SBN_SUM_POSTED, SBN_BACKWARD_POSTED };
 
 struct syncbn_group {
     struct sbn_join join; /* what it tells each daemon that it meets */
@@ -45,9 +48,10 @@ struct syncbn_group {
     } location;
 
     struct {
-        enum sbn_operation operation; /* 0 unless an exchange is posted and not yet waited for */
+        enum sbn_posted call; /* that has yet to be waited for */
         uint32_t channels;
         uint64_t sequence;
+        struct sbn_layer_call backward;
     } pending;
     struct sbn_rank_polling polling;
 

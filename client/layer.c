@@ -5,7 +5,7 @@
 #include "client/gpu.h"
 #include "kernels/cpu/channels.h"
 #include "kernels/cpu/mask.h"
-#include "kernels/cpu/passes.h"
+#include "proto/util/text.h"
 
 syncbn_status syncbn_kernels(const char **cpu, int *cuda_version)
 {
@@ -25,10 +25,10 @@ syncbn_layer syncbn_layer_init(const char *name, size_t channels)
 }
 
 /* The kernels work in the segment itself. */
-static sbn_status train_on_host(syncbn_group *group, struct sbn_cpu cpu,
-                                const struct sbn_layer_call *call)
+static sbn_status post_on_host(syncbn_group *group, const struct sbn_layer_call *call, bool waits)
 {
     const struct sbn_layer *layer = &call->layer;
+    const struct sbn_cpu cpu = call->cpu;
     uint32_t channels = call->request.channels;
     struct sbn_slot *request;
     sbn_status status = sbn_exchange_begin(group, &call->request, &request);
@@ -42,9 +42,16 @@ static sbn_status train_on_host(syncbn_group *group, struct sbn_cpu cpu,
     else if (layer->valid > 0)
         sbn_cpu_moments(cpu, layer, sum, sbn_array(request, channels, SBN_SUMSQ),
                         sbn_array(request, channels, SBN_SHIFT));
+    sbn_exchange_post(group, waits);
+    return SBN_OK;
+}
 
-    sbn_exchange_post(group);
-    status = sbn_exchange_wait(group);
+static sbn_status finish_on_host(syncbn_group *group, const struct sbn_layer_call *call)
+{
+    const struct sbn_layer *layer = &call->layer;
+    const struct sbn_cpu cpu = call->cpu;
+    uint32_t channels = call->request.channels;
+    sbn_status status = sbn_exchange_wait(group);
     if (status)
         return status;
 
@@ -74,9 +81,35 @@ static bool is_collective(const syncbn_group *group, const syncbn_layer *layer)
     return layer ? layer->training : group != NULL;
 }
 
+static sbn_status run_admitted(syncbn_group *group, const struct sbn_layer_call *call,
+                               enum sbn_halves halves)
+{
+    if (call->device == SYNCBN_CUDA)
+        return sbn_gpu_run(group, call, halves);
+    if (!call->layer.training) {
+        evaluate_on_host(call->cpu, &call->layer);
+        return SBN_OK;
+    }
+    const bool waits = halves & SBN_SECOND_HALF;
+    sbn_status status = halves & SBN_FIRST_HALF ? post_on_host(group, call, waits) : SBN_OK;
+    return !status && waits ? finish_on_host(group, call) : status;
+}
+
+static sbn_status admit_on_host(struct sbn_layer_call *call)
+{
+    const struct sbn_cpu_variant *variant = NULL;
+    sbn_status status = sbn_choose_cpu_variant(&variant);
+    if (status)
+        return status;
+    call->cpu.kernels = variant->kernels;
+    if (call->layer.tensors.mask.data && sbn_needs_reduce(&call->layer))
+        sbn_count_values(call, sbn_count_valid(&call->layer.tensors));
+    return SBN_OK;
+}
+
 /* `described` is what came of checking the arguments. */
-static sbn_status run_layer(syncbn_group *group, bool collective, const syncbn_batch *batch,
-                            struct sbn_layer_call *call, sbn_status described)
+static sbn_status run_layer(syncbn_group *group, bool collective, struct sbn_layer_call *call,
+                            sbn_status described, enum sbn_halves halves)
 {
     sbn_status status = SBN_OK;
     if (collective)
@@ -86,24 +119,13 @@ static sbn_status run_layer(syncbn_group *group, bool collective, const syncbn_b
     if (status)
         return status;
 
-    const struct sbn_cpu_variant *variant = NULL;
     status = described;
     if (!status)
-        status = batch->device == SYNCBN_CUDA ? sbn_gpu_admit(group, &call->layer, batch->stream)
-                                              : sbn_choose_cpu_variant(&variant);
+        status = call->device == SYNCBN_CUDA ? sbn_gpu_admit(group, &call->layer, call->stream)
+                                             : admit_on_host(call);
     if (status)
         return collective ? sbn_exchange_reject(group) : status;
-
-    if (batch->device == SYNCBN_CUDA)
-        return sbn_gpu_run(group, call, batch->stream);
-    struct sbn_cpu cpu = {.kernels = variant->kernels,
-                          .threads = {batch->threads, batch->run_on_threads}};
-    if (call->layer.tensors.mask.data && sbn_needs_reduce(&call->layer))
-        sbn_count_values(call, sbn_count_valid(&call->layer.tensors));
-    if (collective)
-        return train_on_host(group, cpu, call);
-    evaluate_on_host(cpu, &call->layer);
-    return SBN_OK;
+    return run_admitted(group, call, halves);
 }
 
 syncbn_status syncbn_forward_fused(syncbn_group *group, const syncbn_layer *layer,
@@ -112,7 +134,8 @@ syncbn_status syncbn_forward_fused(syncbn_group *group, const syncbn_layer *laye
 {
     struct sbn_layer_call call;
     sbn_status described = sbn_describe_forward(&call, layer, batch, args, fusion);
-    return sbn_public(run_layer(group, is_collective(group, layer), batch, &call, described));
+    return sbn_public(
+        run_layer(group, is_collective(group, layer), &call, described, SBN_BOTH_HALVES));
 }
 
 syncbn_status syncbn_forward(syncbn_group *group, const syncbn_layer *layer,
@@ -128,7 +151,7 @@ syncbn_status syncbn_recompute(const syncbn_layer *layer, const syncbn_batch *ba
     sbn_status described = sbn_describe_forward(&call, layer, batch, args, fusion);
     /* As in eval, but with the saved statistics. */
     call.layer.training = false;
-    return sbn_public(run_layer(NULL, false, batch, &call, described));
+    return sbn_public(run_layer(NULL, false, &call, described, SBN_BOTH_HALVES));
 }
 
 syncbn_status syncbn_backward_fused(syncbn_group *group, const syncbn_layer *layer,
@@ -137,13 +160,41 @@ syncbn_status syncbn_backward_fused(syncbn_group *group, const syncbn_layer *lay
 {
     struct sbn_layer_call call;
     sbn_status described = sbn_describe_backward(&call, layer, batch, args, fusion);
-    return sbn_public(run_layer(group, is_collective(group, layer), batch, &call, described));
+    return sbn_public(
+        run_layer(group, is_collective(group, layer), &call, described, SBN_BOTH_HALVES));
 }
 
 syncbn_status syncbn_backward(syncbn_group *group, const syncbn_layer *layer,
                               const syncbn_batch *batch, const syncbn_backward_args *args)
 {
     return syncbn_backward_fused(group, layer, batch, args, NULL);
+}
+
+syncbn_status syncbn_backward_post(syncbn_group *group, const syncbn_layer *layer,
+                                   const syncbn_batch *batch, const syncbn_backward_args *args,
+                                   const syncbn_fusion *fusion)
+{
+    struct sbn_layer_call call;
+    sbn_status status = sbn_describe_backward(&call, layer, batch, args, fusion);
+    if (!status && !call.layer.training)
+        status = client_fail(SBN_ERR_ARGUMENT,
+                             "layer \"%s\" is in eval, and posts nothing; call syncbn_backward",
+                             SBN_PRINTABLE(layer->name));
+    status = run_layer(group, true, &call, status, SBN_FIRST_HALF);
+    if (!status) {
+        group->pending.call = SBN_BACKWARD_POSTED;
+        group->pending.backward = call;
+    }
+    return sbn_public(status);
+}
+
+syncbn_status syncbn_backward_wait(syncbn_group *group)
+{
+    sbn_status status = sbn_exchange_check_posted(group, SBN_BACKWARD_POSTED);
+    if (status)
+        return sbn_public(status);
+    group->pending.call = SBN_NOTHING_POSTED;
+    return sbn_public(run_admitted(group, &group->pending.backward, SBN_SECOND_HALF));
 }
 
 syncbn_status syncbn_backward_is_wanted(syncbn_group *group, bool *wanted)

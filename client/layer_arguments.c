@@ -279,6 +279,9 @@ static sbn_status describe_call(struct sbn_layer_call *call, const syncbn_layer 
         (fusion && describe_extras(&call->layer, layer, fusion)))
         return sbn_thread_error()->status;
     sbn_count_values(call, call->layer.tensors.count);
+    call->device = batch->device;
+    call->stream = batch->stream;
+    call->cpu.threads = (struct sbn_threads){batch->threads, batch->run_on_threads};
     return SBN_OK;
 }
 
@@ -366,10 +369,12 @@ sbn_status sbn_describe_backward(struct sbn_layer_call *call, const syncbn_layer
                                      .saved = (double *)args->saved};
     if (describe_activation(&call->layer.activation, layer, fusion))
         return SBN_ERR_ARGUMENT;
+    const syncbn_input other = fusion ? fusion->other_grad_y : (syncbn_input){0};
     const struct tensor_argument arguments[SBN_ROLES] = {
         [SBN_X] = {"x", args->x.data, args->x.strides, true},
         [SBN_ADDEND] = {"grad_y", args->grad_y.data, args->grad_y.strides, true},
         [SBN_GATE] = choose_gate(&call->layer, args, fusion),
+        [SBN_FORK] = {"other_grad_y", other.data, other.strides, false},
         [SBN_RESULT] = {"grad_x", args->grad_x.data, args->grad_x.strides, false},
         [SBN_GATED] = {"grad_residual", args->grad_residual.data, args->grad_residual.strides,
                        false},

@@ -17,7 +17,8 @@ sbn_status sbn_gpu_admit(syncbn_group *group, const struct sbn_layer *layer, voi
     return sbn_gpu_attach(group);
 }
 
-sbn_status sbn_gpu_run(syncbn_group *group, const struct sbn_layer_call *call, void *stream)
+sbn_status sbn_gpu_run(syncbn_group *group, const struct sbn_layer_call *call,
+                       enum sbn_halves halves)
 {
     return sbn_gpu_attach(group);
 }

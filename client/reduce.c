@@ -12,7 +12,7 @@
 #define FARTHEST_SHIFT 0x1p20
 
 static sbn_status post_arrays(syncbn_group *group, const struct sbn_header *request,
-                              const double *const arrays[SBN_MAX_ARRAYS])
+                              const double *const arrays[SBN_MAX_ARRAYS], bool waits)
 {
     struct sbn_slot *slot;
     sbn_status status = sbn_exchange_begin(group, request, &slot);
@@ -22,7 +22,8 @@ static sbn_status post_arrays(syncbn_group *group, const struct sbn_header *requ
          array++)
         memcpy(sbn_array(slot, request->channels, array), arrays[array],
                request->channels * sizeof(double));
-    sbn_exchange_post(group);
+    sbn_exchange_post(group, waits);
+    group->pending.call = request->operation == SBN_OP_MOMENTS ? SBN_REDUCE_POSTED : SBN_SUM_POSTED;
     return SBN_OK;
 }
 
@@ -39,15 +40,6 @@ static void copy_reply(syncbn_group *group, uint64_t *count, double *const array
             memset(arrays[array], 0, channels * sizeof(double));
     }
     *count = reply->header.count;
-}
-
-static sbn_status check_posted(const syncbn_group *group, enum sbn_operation operation,
-                               const char *post)
-{
-    sbn_status status = sbn_group_usable(group);
-    if (!status && group->pending.operation != operation)
-        return client_fail(SBN_ERR_STATE, "there is nothing to wait for; call %s first", post);
-    return status;
 }
 
 static sbn_status describe_moments(struct sbn_header *request, const char *layer,
@@ -73,8 +65,9 @@ static sbn_status check_stats(const syncbn_stats *global)
     return SBN_OK;
 }
 
+/* `global` is NULL unless the wait follows at once. */
 static sbn_status post_moments(syncbn_group *group, const char *layer, const syncbn_moments *local,
-                               double eps, bool skips_variance)
+                               double eps, const syncbn_stats *global)
 {
     struct sbn_header request;
     sbn_status status = sbn_exchange_allowed(group);
@@ -82,14 +75,15 @@ static sbn_status post_moments(syncbn_group *group, const char *layer, const syn
         return status;
     if (describe_moments(&request, layer, local, eps))
         return sbn_exchange_reject(group);
-    request.skips_variance = skips_variance;
-    return post_arrays(group, &request, (const double *[]){local->sum, local->sumsq, local->shift});
+    request.skips_variance = global && !global->variance;
+    return post_arrays(group, &request, (const double *[]){local->sum, local->sumsq, local->shift},
+                       global);
 }
 
 syncbn_status syncbn_reduce_post(syncbn_group *group, const char *layer,
                                  const syncbn_moments *local, double eps)
 {
-    return sbn_public(post_moments(group, layer, local, eps, false));
+    return sbn_public(post_moments(group, layer, local, eps, NULL));
 }
 
 static inline bool is_too_far(double mean, double shift, double invstd)
@@ -138,7 +132,7 @@ static sbn_status check_precision(syncbn_group *group)
 
 syncbn_status syncbn_reduce_wait(syncbn_group *group, syncbn_stats *global)
 {
-    sbn_status status = check_posted(group, SBN_OP_MOMENTS, "syncbn_reduce_post");
+    sbn_status status = sbn_exchange_check_posted(group, SBN_REDUCE_POSTED);
     if (!status)
         status = check_stats(global);
     if (!status)
@@ -156,7 +150,7 @@ syncbn_status syncbn_reduce(syncbn_group *group, const char *layer, const syncbn
 {
     if (!sbn_exchange_allowed(group) && check_stats(global))
         return sbn_public(sbn_exchange_reject(group));
-    sbn_status status = post_moments(group, layer, local, eps, global && !global->variance);
+    sbn_status status = post_moments(group, layer, local, eps, global);
     return status ? sbn_public(status) : syncbn_reduce_wait(group, global);
 }
 
@@ -183,21 +177,26 @@ static sbn_status check_totals(const syncbn_totals *global)
     return SBN_OK;
 }
 
-syncbn_status syncbn_sum_post(syncbn_group *group, const char *layer, const syncbn_sums *local)
+static sbn_status post_sums(syncbn_group *group, const char *layer, const syncbn_sums *local,
+                            bool waits)
 {
     struct sbn_header request;
     sbn_status status = sbn_exchange_allowed(group);
     if (status)
-        return sbn_public(status);
+        return status;
     if (describe_sums(&request, layer, local))
-        return sbn_public(sbn_exchange_reject(group));
-    return sbn_public(
-        post_arrays(group, &request, (const double *[]){local->sum, local->dot, NULL}));
+        return sbn_exchange_reject(group);
+    return post_arrays(group, &request, (const double *[]){local->sum, local->dot, NULL}, waits);
+}
+
+syncbn_status syncbn_sum_post(syncbn_group *group, const char *layer, const syncbn_sums *local)
+{
+    return sbn_public(post_sums(group, layer, local, false));
 }
 
 syncbn_status syncbn_sum_wait(syncbn_group *group, syncbn_totals *global)
 {
-    sbn_status status = check_posted(group, SBN_OP_SUMS, "syncbn_sum_post");
+    sbn_status status = sbn_exchange_check_posted(group, SBN_SUM_POSTED);
     if (!status)
         status = check_totals(global);
     if (!status)
@@ -212,6 +211,6 @@ syncbn_status syncbn_sum(syncbn_group *group, const char *layer, const syncbn_su
 {
     if (!sbn_exchange_allowed(group) && check_totals(global))
         return sbn_public(sbn_exchange_reject(group));
-    syncbn_status status = syncbn_sum_post(group, layer, local);
-    return status ? status : syncbn_sum_wait(group, global);
+    sbn_status status = post_sums(group, layer, local, true);
+    return status ? sbn_public(status) : syncbn_sum_wait(group, global);
 }

@@ -35,7 +35,7 @@ static sbn_status wait_for_the_rest(syncbn_group *group, bool *missed_any)
         struct sbn_slot *slot;
         if (sbn_exchange_begin(group, &request, &slot))
             return sbn_thread_error()->status;
-        sbn_exchange_post(group);
+        sbn_exchange_post(group, true);
         sbn_status status = sbn_exchange_wait(group);
         if (status || group->segment->reply.header.operation == SBN_OP_SIT_OUT)
             return status;
@@ -57,7 +57,7 @@ static sbn_status elect_donor(syncbn_group *group, bool missed_any, size_t layer
         return sbn_thread_error()->status;
     memset(slot->payload, 0, size * sizeof *slot->payload);
     slot->payload[group->join.rank] = missed_any;
-    sbn_exchange_post(group);
+    sbn_exchange_post(group, true);
     status = sbn_exchange_wait(group);
     const struct sbn_slot *reply = &group->segment->reply;
     *donor = -1;
@@ -99,7 +99,7 @@ static sbn_status catch_up(syncbn_group *group, const syncbn_layer *layer, syncb
         for (uint32_t c = 0; c < channels; c++)
             sbn_array(slot, channels, array)[c] = sbn_get(dtype, bounce, c);
     }
-    sbn_exchange_post(group);
+    sbn_exchange_post(group, true);
     status = sbn_exchange_wait(group);
     struct sbn_slot *reply = &group->segment->reply;
     for (uint32_t array = 0; !status && array < 2; array++) {

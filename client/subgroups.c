@@ -28,7 +28,7 @@ static sbn_status exchange_colours(syncbn_group *parent, const char *how, int co
     slot->payload[parent->join.rank] = colour;
     for (int piece = 0; piece < SALT_PIECES; piece++)
         slot->payload[size + piece] = salt[piece];
-    sbn_exchange_post(parent);
+    sbn_exchange_post(parent, true);
     return sbn_exchange_wait(parent);
 }
 

@@ -185,18 +185,20 @@ SBN_INLINE struct sbn_affine sbn_affine_of(const struct sbn_layer *layer,
 }
 
 /* Where the caller wants the residual's gradient, the reduction may store it. The transform then
- * reads that in place of dy and the gate, which saves a pass. An output that is also an input must
- * wait for the transform, though, and so must a gradient that 16 bits would round. */
+ * reads that in place of dy, the fork and the gate, which saves passes. An output that is also an
+ * input must wait for the transform, though, and so must a gradient that 16 bits would round. */
 SBN_INLINE bool sbn_can_gate_once(const struct sbn_layer *layer)
 {
     const struct sbn_view *views = layer->tensors.views;
     const void *gated = views[SBN_GATED].data;
     enum sbn_activation_kind kind = layer->activation.kind;
-    bool is_exact =
-        kind == SBN_RELU || kind == SBN_RELU6 || sbn_dtype_size(layer->tensors.dtype) > 2;
-    return gated && kind != SBN_IDENTITY && is_exact && sbn_needs_reduce(layer) &&
-           gated != views[SBN_X].data && gated != views[SBN_ADDEND].data &&
-           gated != views[SBN_GATE].data;
+    bool is_exact = kind == SBN_IDENTITY || kind == SBN_RELU || kind == SBN_RELU6 ||
+                    sbn_dtype_size(layer->tensors.dtype) > 2;
+    bool is_apart = true;
+    for (int role = 0; role < SBN_RESULT; role++)
+        is_apart = is_apart && gated != views[role].data;
+    return gated && (kind != SBN_IDENTITY || views[SBN_FORK].data) && is_exact &&
+           sbn_needs_reduce(layer) && is_apart;
 }
 
 /* The transform that is left when the reduction has stored the gated gradient. */
@@ -205,7 +207,7 @@ SBN_INLINE struct sbn_layer sbn_after_gating(const struct sbn_layer *layer)
     struct sbn_layer rest = *layer;
     struct sbn_view *views = rest.tensors.views;
     views[SBN_ADDEND] = views[SBN_GATED];
-    views[SBN_GATE].data = views[SBN_GATED].data = NULL;
+    views[SBN_GATE].data = views[SBN_FORK].data = views[SBN_GATED].data = NULL;
     rest.activation.kind = SBN_IDENTITY;
     return rest;
 }

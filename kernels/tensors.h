@@ -10,6 +10,7 @@ enum sbn_role {
     SBN_X,
     SBN_ADDEND, /* forward: the residual; backward: the output gradient */
     SBN_GATE,   /* backward through an activation: forward's output or its residual */
+    SBN_FORK,   /* backward: a second output gradient, to be added to the first */
     SBN_RESULT, /* forward: the output; backward: the input gradient */
     SBN_GATED,  /* backward: the addend after the activation, which is the residual's gradient */
     SBN_ROLES,

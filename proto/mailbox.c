@@ -23,9 +23,9 @@ void sbn_wake_rank(struct sbn_segment *segment)
     syscall(SYS_futex, &segment->wakeups, FUTEX_WAKE, 1, NULL, NULL, 0);
 }
 
-void sbn_leave_hints(struct sbn_segment *segment)
+void sbn_leave_hints(struct sbn_segment *segment, bool waits)
 {
-    sbn_store_release(&segment->rank.waits_since, sbn_now());
+    sbn_store_release(&segment->rank.waits_since, waits ? sbn_now() : SBN_NEVER);
     sbn_store_release(&segment->rank.cpu, sched_getcpu());
 }
 
@@ -76,6 +76,15 @@ bool sbn_is_broken(const struct sbn_segment *segment)
 static bool has_reply(const struct sbn_segment *segment, uint64_t sequence)
 {
     return sbn_load_seq_cst(&segment->worker.replied) == sequence;
+}
+
+void sbn_end_work(struct sbn_segment *segment, uint64_t sequence, int doorbell)
+{
+    if (segment->rank.waits_since != SBN_NEVER)
+        return;
+    sbn_store_seq_cst(&segment->rank.waits_since, sbn_now());
+    if (!has_reply(segment, sequence))
+        ring_if_asleep(segment, doorbell);
 }
 
 static void sleep_for_news(struct sbn_segment *segment, uint64_t sequence, uint64_t longest)

@@ -13,12 +13,15 @@
 
 /* The rank's side. `doorbell` is the worker's eventfd. */
 
-/* Tells the worker the time and this thread's CPU. Before a post, whose ring may lose it that CPU.
- */
-void sbn_leave_hints(struct sbn_segment *segment);
+/* Tells the worker this thread's CPU, and whether it waits there from now on. Before a post, whose
+ * ring may lose it that CPU. */
+void sbn_leave_hints(struct sbn_segment *segment, bool waits);
 
 /* Publishes the request in the slot of `sequence`. */
 void sbn_post(struct sbn_segment *segment, uint64_t sequence, int doorbell);
+
+/* Before the wait. A worker that has left its core to this thread's work may have it back. */
+void sbn_end_work(struct sbn_segment *segment, uint64_t sequence, int doorbell);
 
 /* Tells the worker that a GPU, which cannot ring, is going to post. */
 void sbn_expect_post(struct sbn_segment *segment, uint64_t sequence, int doorbell);

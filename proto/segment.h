@@ -102,7 +102,8 @@ struct sbn_segment {
         uint64_t gpu;      /* a digest of the GPU's UUID, or 0 */
         uint32_t captured; /* a CUDA graph may post at any time */
 
-        /* When and where it last began to poll. Only hints for the worker's own polling. */
+        /* When and where it last began to poll, or SBN_NEVER while it works between a post and its
+         * wait. Only hints for the worker's own polling. */
         uint64_t waits_since;
         int32_t cpu;
 

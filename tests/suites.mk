@@ -34,7 +34,7 @@ pytest = 'env $(PYTHON_SETTINGS) $2 $(call venv_of,$1)/bin/pytest --quiet --tap 
 # Usage: $(call sim_check,PARTS,VARIABLES)
 sim_check = 'env $(PYTHON_SETTINGS) $2 PYTHON=$(abspath $(SIM_VENV))/bin/python $(SIM_BUNDLE)/run --limit 1200 --out $(BUILD)/sim-results/$(subst $() ,-,$(strip $1 $2)) $1'
 with_words = $(1:=.words)
-SIM_PARTS := streams memory health sit-out
+SIM_PARTS := streams overlap memory health sit-out
 
 # A node's only rank dies while its worker is stopped.
 MODEL_REGRESSION := '$(BUILD)/tests/model-groups 1 46328'

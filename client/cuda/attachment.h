@@ -18,6 +18,7 @@ struct sbn_gpu {
     struct sbn_segment *segment; /* as the device sees it */
     struct sbn_cuda_workspace *workspace;
     struct sbn_ordering ordering;
+    unsigned long long capture_of_post; /* of the latest first half, plus one, or 0 */
 };
 
 /* As sbn_gpu_attach, for a caller that knows the current device. */

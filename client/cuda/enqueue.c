@@ -2,7 +2,8 @@
  *
  * Normally a kernel does the exchange itself and the host only enqueues. A kernel that polls would
  * hold up a peer on the same GPU, though. So until the worker has said that no peer is there, the
- * kernel only posts, the host waits, and a small kernel collects the reply. */
+ * kernel only posts, the host waits, and a small kernel collects the reply. A call in two halves
+ * is cut at the same place. */
 #include "client/cuda/attachment.h"
 #include "client/cuda/pointers.h"
 #include "client/drain.h"
@@ -81,43 +82,52 @@ static sbn_status wait_on_host(syncbn_group *group, const struct sbn_stream_plac
     return SBN_OK;
 }
 
-static sbn_status train_with_fences(syncbn_group *group, struct sbn_cuda_call *call,
-                                    const struct sbn_stream_place *place)
+/* Sets `signal` if the call gives one. */
+static sbn_status train(syncbn_group *group, struct sbn_cuda_call *call, enum sbn_halves halves,
+                        const struct sbn_stream_place *place, uint64_t *signal)
 {
-    const bool polls = call->collects;
-    call->collects = polls && call->layer.tensors.channels <= SBN_CUDA_NARROW_CHANNELS;
-    if (launched(sbn_cuda_reduce(call, place->stream)) || (!polls && wait_on_host(group, place)) ||
-        (!call->collects && launched(sbn_cuda_collect(call, place->stream))))
+    const bool polls = call->collects, uses_words = group->gpu->uses_words;
+    call->collects = polls && halves == SBN_BOTH_HALVES &&
+                     (uses_words || call->layer.tensors.channels <= SBN_CUDA_NARROW_CHANNELS);
+    bool is_one_launch = false;
+    if (halves & SBN_FIRST_HALF) {
+        warn_worker(group, place);
+        const uint64_t offered = sbn_ordering_next_signal(&group->gpu->ordering, place);
+        if (launched(uses_words ? sbn_cuda_train(call, offered, &is_one_launch, place->stream)
+                                : sbn_cuda_reduce(call, place->stream)))
+            return SBN_ERR_CUDA;
+        *signal = is_one_launch ? offered : 0;
+    }
+    if (is_one_launch || !(halves & SBN_SECOND_HALF))
+        return SBN_OK;
+    if ((!polls && wait_on_host(group, place)) ||
+        (!call->collects &&
+         launched((uses_words ? sbn_cuda_collect_words : sbn_cuda_collect)(call, place->stream))))
         return SBN_ERR_CUDA;
     return launched(sbn_cuda_transform(call, place->stream));
 }
 
-/* Sets `signal` if the call gives one. */
-static sbn_status train_with_words(syncbn_group *group, const struct sbn_cuda_call *call,
-                                   const struct sbn_stream_place *place, uint64_t *signal)
+/* A graph with one half would be replayed without the other. */
+static sbn_status check_one_capture(struct sbn_gpu *gpu, enum sbn_halves halves,
+                                    const struct sbn_stream_place *place)
 {
-    const uint64_t offered = sbn_ordering_next_signal(&group->gpu->ordering, place);
-    bool is_one_launch = false;
-    if (launched(sbn_cuda_train(call, offered, &is_one_launch, place->stream)))
-        return SBN_ERR_CUDA;
-    if (is_one_launch) {
-        *signal = offered;
-        return SBN_OK;
-    }
-    if (!call->collects &&
-        (wait_on_host(group, place) || launched(sbn_cuda_collect_words(call, place->stream))))
-        return SBN_ERR_CUDA;
-    return launched(sbn_cuda_transform(call, place->stream));
+    const unsigned long long capture = place->capturing ? place->capture + 1 : 0;
+    if (halves == SBN_FIRST_HALF)
+        gpu->capture_of_post = capture;
+    if (halves == SBN_SECOND_HALF && gpu->capture_of_post != capture)
+        return client_fail(SBN_ERR_STATE, "a capture began or ended between syncbn_backward_post "
+                                          "and syncbn_backward_wait; capture both or neither");
+    return SBN_OK;
 }
 
 static sbn_status enqueue(syncbn_group *group, const struct sbn_layer_call *described,
-                          cudaStream_t stream)
+                          enum sbn_halves halves)
 {
     struct sbn_gpu *gpu = group->gpu;
     const struct sbn_layer *layer = &described->layer;
     struct sbn_stream_place place;
-    if (sbn_locate_stream(stream, &place))
-        return SBN_ERR_CUDA;
+    if (sbn_locate_stream(described->stream, &place) || check_one_capture(gpu, halves, &place))
+        return sbn_thread_error()->status;
     const uint32_t use = sbn_load_seq_cst(&group->segment->worker.gpu_use);
     struct sbn_cuda_call call = {
         .layer = *layer,
@@ -130,24 +140,21 @@ static sbn_status enqueue(syncbn_group *group, const struct sbn_layer_call *desc
         .collects = place.capturing || use == SBN_GPU_EXCLUSIVE,
         .shares_the_gpu = use == SBN_GPU_SHARED,
     };
-    if (layer->training)
-        warn_worker(group, &place);
-
     uint64_t signal = 0;
     if (sbn_ordering_begin_call(&gpu->ordering, &place) ||
-        (!layer->training  ? evaluate(&call, stream)
-         : gpu->uses_words ? train_with_words(group, &call, &place, &signal)
-                           : train_with_fences(group, &call, &place)))
+        (layer->training ? train(group, &call, halves, &place, &signal)
+                         : evaluate(&call, place.stream)))
         return SBN_ERR_CUDA;
     return sbn_ordering_end_call(&gpu->ordering, &place, signal);
 }
 
-sbn_status sbn_gpu_run(syncbn_group *group, const struct sbn_layer_call *call, void *stream)
+sbn_status sbn_gpu_run(syncbn_group *group, const struct sbn_layer_call *call,
+                       enum sbn_halves halves)
 {
     if (!uses_workspace(group, &call->layer))
-        return evaluate_alone(&call->layer, stream);
+        return evaluate_alone(&call->layer, call->stream);
     /* A broken group still gets its kernels, which write NaN. */
-    if (enqueue(group, call, stream))
+    if (enqueue(group, call, halves))
         return sbn_group_break(group);
-    return call->layer.training ? sbn_group_failure(group) : SBN_OK;
+    return call->layer.training && halves & SBN_SECOND_HALF ? sbn_group_failure(group) : SBN_OK;
 }

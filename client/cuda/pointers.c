@@ -77,6 +77,7 @@ sbn_status sbn_check_pointers(const struct sbn_layer *layer, int device, cudaStr
         {"x", views[SBN_X].data},
         {forward ? "residual" : "grad_y", views[SBN_ADDEND].data},
         {layer->gate_is_output ? "y" : "residual", views[SBN_GATE].data},
+        {"other_grad_y", views[SBN_FORK].data},
         {forward ? "y" : "grad_x", views[SBN_RESULT].data},
         {"grad_residual", views[SBN_GATED].data},
         {"saved", layer->saved},

@@ -248,11 +248,14 @@ uint64_t local_ranks_all_wait_since(const struct local_ranks *local)
     return last;
 }
 
-int local_ranks_awaited_on(const struct local_ranks *local, int cpu)
+int local_ranks_working_on(const struct local_ranks *local, int cpu)
 {
-    for (int rank = 0; rank < local->size; rank++)
-        if (!local->ranks[rank].posted && !is_gone(&local->ranks[rank]) &&
-            sbn_load_seq_cst(&local->segments[rank]->rank.cpu) == cpu)
+    for (int rank = 0; rank < local->size; rank++) {
+        const struct sbn_segment *segment = local->segments[rank];
+        if (!is_gone(&local->ranks[rank]) && sbn_load_seq_cst(&segment->rank.cpu) == cpu &&
+            (!local->ranks[rank].posted ||
+             sbn_load_seq_cst(&segment->rank.waits_since) == SBN_NEVER))
             return rank;
+    }
     return NO_RANK;
 }

@@ -63,8 +63,8 @@ uint64_t layer_hash_of(const struct sbn_header *request);
 void local_ranks_announce_sleep(struct local_ranks *local, int audience);
 bool local_ranks_may_post_silently(const struct local_ranks *local);
 
-/* By the ranks' own word, so only hints. The time is SBN_NEVER if one has yet to post. */
+/* By the ranks' own word, so only hints. The time is SBN_NEVER if one is not waiting. */
 uint64_t local_ranks_all_wait_since(const struct local_ranks *local);
 
-/* Likewise, a rank that has yet to post and last ran on this CPU, or NO_RANK. */
-int local_ranks_awaited_on(const struct local_ranks *local, int cpu);
+/* Likewise, a rank that is not waiting and last ran on this CPU, or NO_RANK. */
+int local_ranks_working_on(const struct local_ranks *local, int cpu);

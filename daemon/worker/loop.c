@@ -57,7 +57,7 @@ static bool sleep_until_needed(struct loop *loop, int audience, uint64_t longest
         return false;
     uint64_t deadline = reporter_deadline(&loop->exchange.reporter, loop->exchange.local);
     longest = MIN(longest, sbn_time_left(deadline, now));
-    if (loop->exchange.stage == STAGE_ALLREDUCE)
+    if (loop->exchange.stage == STAGE_ALLREDUCE && audience == ALL_RANKS)
         longest = MIN(longest, sbn_nap(now - loop->polling.last_news));
     loop->polling.slept_at = now;
     if (control_sleep(WORKER_DOORBELL, network, longest)) {
@@ -85,13 +85,16 @@ static uint64_t wait_for_gpus(struct loop *loop, struct wait_state wait, uint64_
 /* Returns the time afterwards. */
 static uint64_t wait_once(struct loop *loop, uint64_t now)
 {
-    int neighbour = local_ranks_awaited_on(loop->exchange.local, sched_getcpu());
+    int neighbour = local_ranks_working_on(loop->exchange.local, sched_getcpu());
     struct wait_state wait = find_wait_state(&loop->exchange, neighbour);
     if (wait.from_a_gpu || loop->exchange.local->serves_gpus)
         return wait_for_gpus(loop, wait, now);
     if (polling_goes_on(&loop->polling, wait, now))
         return yield(loop, wait, now);
-    uint64_t for_one = polling_sleep_for_one(&loop->polling, wait, now);
+    /* If the neighbour works after its post, the others' posts must not wait for its ring. */
+    bool is_needed = neighbour != NO_RANK && (wait.awaits == AWAITS_NETWORK ||
+                                              !loop->exchange.local->ranks[neighbour].posted);
+    uint64_t for_one = is_needed ? polling_sleep_for_one(&loop->polling, wait, now) : 0;
     sleep_until_needed(loop, for_one ? neighbour : ALL_RANKS, for_one ? for_one : SBN_NEVER, now);
     return sbn_now();
 }

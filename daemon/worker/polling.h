@@ -18,7 +18,7 @@ enum { POLLING_LAYERS = 8192, POLLING_STEPS = 4 };
 struct wait_state {
     enum { AWAITS_FIRST_POST, AWAITS_OTHER_POSTS, AWAITS_NETWORK } awaits;
     bool from_a_gpu;    /* which cannot ring the doorbell */
-    bool beside_a_rank; /* which has yet to post, and needs this core to get there */
+    bool beside_a_rank; /* which is not waiting, and needs this core */
 };
 
 /* Start it from zeros. */

@@ -25,12 +25,14 @@ static void run_kernel(const struct sbn_cpu_kernels *kernels, const struct sbn_t
 }
 
 /* Whether the reduction stores the gated gradient, and if so the layer that has a place for it. A
- * derivative with an exponential is worth keeping in grad_x until the transform overwrites it. */
+ * fork's sum, or a derivative with an exponential, is worth keeping in grad_x until the transform
+ * overwrites it. */
 static bool gates_once(const struct sbn_layer *layer, struct sbn_layer *storing)
 {
     *storing = *layer;
     struct sbn_view *views = storing->tensors.views;
-    if (!views[SBN_GATED].data && sbn_has_exponential(layer->activation.kind))
+    if (!views[SBN_GATED].data &&
+        (views[SBN_FORK].data || sbn_has_exponential(layer->activation.kind)))
         views[SBN_GATED] = views[SBN_RESULT];
     return sbn_can_gate_once(storing);
 }

@@ -40,12 +40,25 @@ static double activation_input(const struct sbn_tile *tile, enum sbn_role residu
            get(&tile->tensors, residual, channel, position);
 }
 
+static double output_gradient(const struct sbn_tensors *tensors, int channel, int64_t position)
+{
+    union {
+        double wide;
+        float single;
+        uint16_t half;
+    } rounded;
+    sbn_set(tensors->dtype, &rounded, 0,
+            get(tensors, SBN_ADDEND, channel, position) +
+                get(tensors, SBN_FORK, channel, position));
+    return sbn_get(tensors->dtype, &rounded, 0);
+}
+
 static double gated_gradient(const struct sbn_tile *tile, int channel, int64_t position)
 {
     double u = sbn_recomputes(tile->layer) ? activation_input(tile, SBN_GATE, channel, position)
                                            : get(&tile->tensors, SBN_GATE, channel, position);
     return sbn_activation_gradient(tile->layer->activation, u,
-                                   get(&tile->tensors, SBN_ADDEND, channel, position));
+                                   output_gradient(&tile->tensors, channel, position));
 }
 
 static void reduce(const struct sbn_tile *tile)

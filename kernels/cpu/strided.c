@@ -115,7 +115,7 @@ void sbn_run_strided(sbn_cpu_kernel *kernel, const struct sbn_tile *tile)
             part.sum = tile->sum + block.first_channel;
             part.dot = tile->dot + block.first_channel;
         }
-        copy(&block, SBN_X, SBN_GATE);
+        copy(&block, SBN_X, SBN_FORK);
         sbn_run_planes(kernel, &part);
         copy(&block, SBN_RESULT, SBN_GATED);
     }

@@ -177,6 +177,14 @@ INLINE void store_pack(enum sbn_dtype dtype, char *array, struct place place, st
         store_vector(to, last);
 }
 
+/* As if it were stored and loaded. */
+INLINE struct pack round_pack(enum sbn_dtype dtype, struct pack pack)
+{
+    char stored[sizeof pack];
+    store_pack(dtype, stored, whole_pack(0), pack);
+    return load_pack(dtype, stored, whole_pack(0));
+}
+
 /* Clears the lanes that a partial pack lacks. */
 INLINE struct pack trim_pack(enum sbn_dtype dtype, struct place place, struct pack pack)
 {

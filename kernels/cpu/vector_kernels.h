@@ -23,7 +23,7 @@ INLINE void walk(struct recipe recipe, const struct sbn_tile *tile)
 INLINE bool is_usual(struct recipe recipe, enum sbn_activation_kind kind, bool masked)
 {
     return recipe.activation.kind == kind && recipe.masked == masked && recipe.result_has_x &&
-           !recipe.has[SBN_GATE] && !recipe.has[SBN_GATED] &&
+           !recipe.has[SBN_GATE] && !recipe.has[SBN_FORK] && !recipe.has[SBN_GATED] &&
            recipe.has[SBN_ADDEND] == recipe.backward;
 }
 
@@ -33,7 +33,7 @@ INLINE struct recipe as_usual(struct recipe recipe, enum sbn_activation_kind kin
     recipe.activation.kind = kind;
     recipe.masked = masked;
     recipe.result_has_x = true;
-    recipe.has[SBN_GATE] = recipe.has[SBN_GATED] = false;
+    recipe.has[SBN_GATE] = recipe.has[SBN_FORK] = recipe.has[SBN_GATED] = false;
     recipe.has[SBN_ADDEND] = recipe.backward;
     recipe.has[SBN_RESULT] = !recipe.reduces;
     recipe.recomputes = recipe.backward && kind != SBN_IDENTITY;
@@ -54,6 +54,7 @@ INLINE void run_pass(enum sbn_dtype dtype, bool reduces, bool backward, const st
         .has = {[SBN_X] = true,
                 [SBN_ADDEND] = backward || views[SBN_ADDEND].data,
                 [SBN_GATE] = backward && views[SBN_GATE].data,
+                [SBN_FORK] = backward && views[SBN_FORK].data,
                 [SBN_RESULT] = !reduces && (!backward || views[SBN_RESULT].data),
                 [SBN_GATED] = backward && views[SBN_GATED].data},
         .activation = {layer->activation.kind, false,

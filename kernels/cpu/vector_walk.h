@@ -12,7 +12,7 @@ struct recipe {
 };
 
 #define FOR_EACH_ROLE(role)                                                                        \
-    _Pragma("GCC unroll 5") for (int(role) = 0; (role) < SBN_ROLES; (role)++)
+    _Pragma("GCC unroll 6") for (int(role) = 0; (role) < SBN_ROLES; (role)++)
 
 /* A number of bytes for each tensor. */
 struct distance {
@@ -187,6 +187,12 @@ INLINE struct pack gated_gradient(struct recipe recipe, struct line line, struct
                                   const struct coefficients *k, struct pack deviation)
 {
     struct pack gradient = load_pack(recipe.dtype, start_of(line, SBN_ADDEND), place);
+    if (recipe.has[SBN_FORK]) {
+        struct pack other = load_pack(recipe.dtype, start_of(line, SBN_FORK), place);
+        FOR_EACH_HALF (half)
+            other.half[half] = add(recipe.dtype, gradient.half[half], other.half[half]);
+        gradient = round_pack(recipe.dtype, other);
+    }
     struct pack u = gradient;
     if (recipe.recomputes)
         u = activation_input(recipe, line, place, k, deviation, SBN_GATE);

@@ -38,6 +38,14 @@ struct Inputs {
             gate = walk.load(SBN_GATE, spot);
     }
 
+    // It is loaded apart from the others, so that it holds no registers while a block waits.
+    __device__ void add_fork(const typename W::Values &fork)
+    {
+        Real sums[W::kLanes];
+        for_each_lane<W::kLanes>([&](int lane) { sums[lane] = addend.get(lane) + fork.get(lane); });
+        addend = typename W::Values(sums);
+    }
+
     // Padding then reads as 0, as the places outside the tensor do.
     __device__ void clear_padding()
     {
@@ -108,6 +116,11 @@ __device__ inline bool for_each_input(W &walk, Prepare prepare, Use use, EndBatc
         return false;
 #pragma unroll 1
     while (true) {
+        if (kBackward && walk.has(SBN_FORK)) {
+            typename W::Values forks[kPacks];
+            for_each_lane<kPacks>([&](int i) { forks[i] = walk.load(SBN_FORK, batch[i].spot); });
+            for_each_lane<kPacks>([&](int i) { batch[i].add_fork(forks[i]); });
+        }
         if (walk.is_masked()) {
             for_each_lane<kPacks>([&](int i) { walk.apply_mask(batch[i].spot); });
             for_each_lane<kPacks>([&](int i) { batch[i].clear_padding(); });

@@ -269,8 +269,9 @@ struct sbn_cuda_plan sbn_cuda_make_plan(const struct sbn_layer *layer, int multi
 static int64_t count_bytes_read_twice(const struct sbn_layer *layer)
 {
     const struct sbn_tensors *tensors = &layer->tensors;
-    bool reads_the_gate = tensors->views[SBN_GATE].data && !sbn_can_gate_once(layer);
-    int count = layer->backward ? 2 + reads_the_gate : 1;
+    int count = layer->backward ? 2 : 1;
+    if (!sbn_can_gate_once(layer))
+        count += !!tensors->views[SBN_GATE].data + !!tensors->views[SBN_FORK].data;
     return tensors->count * tensors->channels * sbn_dtype_size(tensors->dtype) * count;
 }
 

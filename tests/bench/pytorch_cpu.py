@@ -14,11 +14,12 @@ import pytorch_features as features
 import pytorch_steps as steps
 import ranks
 from models import MODELS, SMALL_MODELS
+from pytorch_delay import delay
 from pytorch_layers import layers
 from pytorch_masks import masks
 from pytorch_tiny import tiny
 
-# Each part's number of ranks.
+# Each part's number of ranks, unless it starts them itself.
 ALONE = {tiny: 1, layers: 1, masks: 1}
 WITH_OPTIONS = {
     features.gloo: 2,
@@ -33,6 +34,7 @@ WITH_OPTIONS = {
     features.double_backward: 2,
     features.data_parallel: 1,
     features.set_up: 2,
+    delay: None,
 }
 
 
@@ -65,7 +67,8 @@ def main():
     torch._dynamo.config.recompile_limit = 64
     for name in options.parts or parts:
         part, size = parts[name]
-        ranks.run(size, part if part in ALONE else functools.partial(part, options=options))
+        run = part if part in ALONE else functools.partial(part, options=options)
+        ranks.run(size, run) if size else run()
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ set -euo pipefail
 # first.
 LISTED="\
 streams 120 both the exchange inside a stream, graphs and failures, from C
+overlap 60 both the backward pass in two halves
 words 120 once the exchange in words, with replies that are half written
 residency 180 once calls in one launch, beside kernels that take most of the GPU
 training 420 both four networks under DDP, against one process

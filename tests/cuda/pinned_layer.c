@@ -23,7 +23,8 @@ struct state *enter(const struct rank *self, bool on_gpu)
     return state_of_rank;
 }
 
-syncbn_status pass(const struct rank *self, bool backward, cudaStream_t stream)
+static syncbn_status call(const struct rank *self, bool backward, bool only_posts,
+                          cudaStream_t stream)
 {
     struct state *state = state_of_rank;
     syncbn_layer layer = syncbn_layer_init("bn", CHANNELS);
@@ -41,11 +42,22 @@ syncbn_status pass(const struct rank *self, bool backward, cudaStream_t stream)
         return syncbn_forward(
             self->group, &layer, &batch,
             &(syncbn_forward_args){.x.data = state->x, .y.data = state->y, .saved = state->saved});
-    return syncbn_backward(self->group, &layer, &batch,
-                           &(syncbn_backward_args){.x.data = state->x,
-                                                   .grad_y.data = state->grad_y,
-                                                   .saved = state->saved,
-                                                   .grad_x.data = state->grad_x});
+    const syncbn_backward_args args = {.x.data = state->x,
+                                       .grad_y.data = state->grad_y,
+                                       .saved = state->saved,
+                                       .grad_x.data = state->grad_x};
+    return only_posts ? syncbn_backward_post(self->group, &layer, &batch, &args, NULL)
+                      : syncbn_backward(self->group, &layer, &batch, &args);
+}
+
+syncbn_status pass(const struct rank *self, bool backward, cudaStream_t stream)
+{
+    return call(self, backward, false, stream);
+}
+
+syncbn_status post_backward(const struct rank *self, cudaStream_t stream)
+{
+    return call(self, true, true, stream);
 }
 
 syncbn_status forward(const struct rank *self, cudaStream_t stream)

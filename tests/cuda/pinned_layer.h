@@ -23,6 +23,7 @@ extern syncbn_device device_of_rank;
 struct state *enter(const struct rank *self, bool on_gpu);
 void set_level(double level);
 syncbn_status pass(const struct rank *self, bool backward, cudaStream_t stream);
+syncbn_status post_backward(const struct rank *self, cudaStream_t stream);
 syncbn_status forward(const struct rank *self, cudaStream_t stream);
 
 /* The first exchange waits on the host. After it, a rank that has its GPU to itself polls there. */

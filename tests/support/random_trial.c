@@ -45,7 +45,8 @@ static void choose_storage(struct trial *trial, struct random *random)
         trial->lead[which] = misaligned ? random_below(random, 9) : 0;
     }
     for (int which = 0; which < TRIAL_TENSORS; which++)
-        trial->alias[which] = one_in(random, 3) ? 1 + random_below(random, OVER_GRAD_Y) : APART;
+        trial->alias[which] =
+            one_in(random, 3) ? 1 + random_below(random, OVER_OTHER_GRAD_Y) : APART;
     trial->no_grad_residual = one_in(random, 6);
     trial->no_grad_x = one_in(random, 8);
     trial->no_parameter_gradients = one_in(random, 8);
@@ -68,6 +69,8 @@ static void choose_fusion(struct trial *trial, struct random *shared, struct ran
     trial->mask_has_gaps = one_in(own, 5);
     trial->recomputes = !trial->eval && one_in(own, 6);
     trial->saves_parameters = !trial->eval && one_in(own, 2);
+    trial->forks = one_in(own, 3);
+    trial->in_halves = !trial->eval && one_in(own, 3);
 }
 
 struct trial random_trial(uint32_t seed, int rank, int size)

@@ -5,7 +5,17 @@ static bool is_fused(const struct run *run)
 {
     const struct trial *trial = run->trial;
     return trial->fused || trial->activation || trial->no_y || trial->coefficients ||
-           trial->earlier || run->stored_mask.data;
+           trial->earlier || trial->forks || trial->in_halves || run->stored_mask.data;
+}
+
+/* A fork's two terms add up exactly. */
+static double value_of(const struct run *run, enum trial_tensor which, int64_t index)
+{
+    if (!run->trial->forks || (which != GRAD_Y && which != OTHER_GRAD_Y))
+        return run->whole[which][index];
+    const double sum = run->whole[GRAD_Y][index];
+    const double first = index % 3 == 0 ? 0 : index % 3 == 1 && fabs(sum) < 1e4 ? 2 * sum : sum;
+    return which == GRAD_Y ? first : first == sum ? 0 : sum - first;
 }
 
 static struct tensor make_tensor(const struct run *run, enum trial_tensor which, bool filled)
@@ -16,7 +26,7 @@ static struct tensor make_tensor(const struct run *run, enum trial_tensor which,
     for (int64_t i = 0; filled && i < elements; i++) {
         const int64_t position = position_of(run, i);
         values[i] = position < 0 ? padding[(i + which) % COUNT_OF(padding)]
-                                 : run->whole[which][channel_of(run, i) * run->total + position];
+                                 : value_of(run, which, channel_of(run, i) * run->total + position);
     }
     struct tensor tensor = tensor_create(run->device, &run->batch, run->trial->storage[which],
                                          run->trial->lead[which], values);
@@ -62,8 +72,11 @@ static syncbn_input add_input(const struct run *run, struct call *call, enum tri
 static const struct tensor *add_output(const struct run *run, struct call *call,
                                        enum trial_tensor which, bool wanted)
 {
-    static const enum trial_tensor inputs[] = {
-        [OVER_X] = X, [OVER_RESIDUAL] = RESIDUAL, [OVER_Y] = Y, [OVER_GRAD_Y] = GRAD_Y};
+    static const enum trial_tensor inputs[] = {[OVER_X] = X,
+                                               [OVER_RESIDUAL] = RESIDUAL,
+                                               [OVER_Y] = Y,
+                                               [OVER_GRAD_Y] = GRAD_Y,
+                                               [OVER_OTHER_GRAD_Y] = OTHER_GRAD_Y};
     enum alias alias = run->trial->alias[which];
     if (wanted && alias != APART && call->is_free_input[inputs[alias]]) {
         call->is_free_input[inputs[alias]] = false;
@@ -141,15 +154,23 @@ static void run_backward(const struct run *run, const syncbn_layer *layer, const
     bool reads_residual = trial->residual && trial->activation && !gates_with_y(trial);
     syncbn_fusion fusion =
         fusion_of(run, add_input(run, &call, RESIDUAL, reads_residual), &coefficients);
+    fusion.other_grad_y = add_input(run, &call, OTHER_GRAD_Y, trial->forks);
     const struct tensor *grad_x = add_output(run, &call, GRAD_X, !trial->no_grad_x);
     const struct tensor *grad_residual =
         add_output(run, &call, GRAD_RESIDUAL, trial->residual && !trial->no_grad_residual);
     args.grad_x = tensor_output(grad_x);
     args.grad_residual = tensor_output(grad_residual);
-    if (is_fused(run))
+    if (trial->in_halves) {
+        EXPECT_OK(syncbn_backward_post(group, layer, &run->batch, &args, &fusion));
+        /* The library must have its own copy of these. */
+        memset(&args, 0xff, sizeof args);
+        memset(&fusion, 0xff, sizeof fusion);
+        EXPECT_OK(syncbn_backward_wait(group));
+    } else if (is_fused(run)) {
         EXPECT_OK(syncbn_backward_fused(group, layer, &run->batch, &args, &fusion));
-    else
+    } else {
         EXPECT_OK(syncbn_backward(group, layer, &run->batch, &args));
+    }
     results->grad_x = check_tensor(run, "grad_x", grad_x, oracle_grad_x);
     results->grad_residual =
         check_tensor(run, "grad_residual", grad_residual, oracle_grad_residual);

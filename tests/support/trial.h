@@ -9,10 +9,10 @@
 
 enum { TRIAL_MAX_RANKS = 8 };
 
-enum trial_tensor { X, RESIDUAL, Y, GRAD_Y, GRAD_X, GRAD_RESIDUAL, TRIAL_TENSORS };
+enum trial_tensor { X, RESIDUAL, Y, GRAD_Y, OTHER_GRAD_Y, GRAD_X, GRAD_RESIDUAL, TRIAL_TENSORS };
 
 /* Which input of the same call an output is written over. One that the call lacks means none. */
-enum alias { APART, OVER_X, OVER_RESIDUAL, OVER_Y, OVER_GRAD_Y };
+enum alias { APART, OVER_X, OVER_RESIDUAL, OVER_Y, OVER_GRAD_Y, OVER_OTHER_GRAD_Y };
 
 /* One value to be made. */
 struct sample {
@@ -46,6 +46,8 @@ struct trial {
     /* Any of these makes it use the fused calls. Then `relu` must not be set. */
     syncbn_activation activation;
     bool fused, no_y, coefficients;
+    bool forks;                            /* the output's gradient comes as two terms */
+    bool in_halves;                        /* backward posts and then waits */
     bool recomputes;                       /* forward is followed by syncbn_recompute */
     bool saves_parameters;                 /* after forward, the layer's bias is lost */
     bool earlier;                          /* the running statistics start from other arrays */

@@ -155,6 +155,35 @@ JOB_TEST(halves_out_of_order_are_refused, 2)
     EXPECT_OK(simple_reduce(self->group, "still here"));
 }
 
+/* Rank 1 begins only when rank 0 has come back from its post. */
+JOB_TEST(a_backward_post_does_not_wait_and_only_its_own_wait_ends_it, 2)
+{
+    double x = 2.0 * self->rank, grad_y = self->rank, grad_x = 0, saved[] = {1, 0.5};
+    syncbn_layer layer = syncbn_layer_init("bn", 1);
+    layer.running_mean = layer.running_var = saved;
+    const syncbn_batch batch = {.dtype = SYNCBN_FLOAT64, .dims = 2, .sizes = {1, 1}};
+    const syncbn_backward_args args = {
+        .x.data = &x, .grad_y.data = &grad_y, .saved = saved, .grad_x.data = &grad_x};
+    EXPECT_ERROR(syncbn_backward_wait(NULL), SYNCBN_ERR_ARGUMENT, "group is NULL");
+    EXPECT_ERROR(syncbn_backward_wait(self->group), SYNCBN_ERR_STATE, "syncbn_backward_post");
+    layer.training = false;
+    EXPECT_ERROR(syncbn_backward_post(self->group, &layer, &batch, &args, NULL),
+                 SYNCBN_ERR_ARGUMENT, "in eval");
+    layer.training = true;
+
+    job_await(self->job, 0, self->rank);
+    EXPECT_OK(syncbn_backward_post(self->group, &layer, &batch, &args, NULL));
+    job_reach(self->job, 0);
+    EXPECT_ERROR(syncbn_backward_post(self->group, &layer, &batch, &args, NULL), SYNCBN_ERR_STATE,
+                 "syncbn_backward_wait");
+    EXPECT_ERROR(syncbn_sum_wait(self->group, &(syncbn_totals){.sum = &x}), SYNCBN_ERR_STATE,
+                 "syncbn_sum_post");
+    EXPECT_OK(syncbn_backward_wait(self->group));
+    EXPECT(grad_x == (self->rank ? 0.1875 : -0.1875));
+    EXPECT_ERROR(syncbn_backward_wait(self->group), SYNCBN_ERR_STATE, "syncbn_backward_post");
+    EXPECT_OK(simple_reduce(self->group, "still here"));
+}
+
 struct call {
     syncbn_layer layer;
     syncbn_batch batch;
@@ -267,7 +296,7 @@ JOB_TEST(a_bad_fusion_is_refused, 2)
     EXPECT_BAD_FORWARD(call.fusion.negative_slope = -0.5, "negative slope is -0.5");
     EXPECT_BAD_FORWARD(call.fusion.negative_slope = NAN, "negative slope is nan");
     EXPECT_BAD_BACKWARD(call.fusion.negative_slope = INFINITY, "negative slope is inf");
-    EXPECT_BAD_FORWARD(call.fusion.reserved[6] = 1, "reserved");
+    EXPECT_BAD_FORWARD(call.fusion.reserved[4] = 1, "reserved");
     EXPECT_BAD_FORWARD(call.layer.relu = true, "relu is set");
     EXPECT_BAD_BACKWARD(call.layer.relu = true, "relu is set");
     EXPECT_BAD_FORWARD(call.args.residual.data = data, "residual from the fusion");
@@ -327,6 +356,7 @@ int main(void)
         DAEMON_TEST(the_environment_is_read_or_its_fault_named),
         DAEMON_TEST(exchanges_that_every_rank_gets_wrong_leave_the_group_whole),
         DAEMON_TEST(halves_out_of_order_are_refused),
+        DAEMON_TEST(a_backward_post_does_not_wait_and_only_its_own_wait_ends_it),
         DAEMON_TEST(a_bad_shape_or_tensor_is_refused),
         DAEMON_TEST(a_bad_layer_is_refused),
         DAEMON_TEST(a_bad_fusion_is_refused),

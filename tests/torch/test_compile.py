@@ -48,9 +48,10 @@ def test_the_operators_pass_opcheck(rank):
         kept = x.detach(), y, None if weight is None else weight.detach(), valid, saved
         wanted = [True, weight is not None, True, residual is not None]
         for transforms in (True, False):
+            settings = *RELU, torch.float32, wanted, transforms, *identity
+            grad_y, other = torch.randn_like(y), torch.randn_like(y) if transforms else None
             torch.library.opcheck(
-                operators.batch_norm_backward.default,
-                (torch.randn_like(y), *kept, *RELU, torch.float32, wanted, transforms, *identity),
+                operators.batch_norm_backward.default, (grad_y, *kept, *settings, other)
             )
 
 

@@ -1,6 +1,8 @@
 """The code that Inductor generates for the layers."""
 
+import copy
 import os
+import re
 
 import pytest
 import torch
@@ -8,11 +10,15 @@ from torch import nn
 from torch._inductor import config
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+import syncbn_torch
 from oracle import batches, compare_step, randomized, twins
 from ranks import DEVICE, on_ranks
 from syncbn_torch._compat import inductor
+from syncbn_torch._native import extension
+from syncbn_torch._ops.backward_graph import overlap_weight_gradients
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="it has no lowering for effects")
 DIRECT, FUNCTIONAL = "= torch.ops.syncbn.update(", "= torch.ops.syncbn.batch_norm.default("
@@ -38,6 +44,10 @@ def compare_and_get_code(model, plain, *shape, **settings):
     return code
 
 
+def calls_in(code):
+    return code[code.index("def call(") : code.index("def benchmark_compiled_module")]
+
+
 class Calls(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -60,8 +70,138 @@ def test_norms_and_their_activations_need_no_kernel_of_the_compilers(rank):
         forward.count(DIRECT) == backward.count("= torch.ops.syncbn.differentiate(") == len(blocks)
     )
     for code in (forward, backward):
-        calls = code[code.index("def call(") : code.index("def benchmark_compiled_module")]
-        assert not any(word in calls for word in ("_fused_", "relu.", "threshold"))
+        assert not any(word in calls_in(code) for word in ("_fused_", "relu.", "threshold"))
+
+
+class Residual(nn.Module):
+    def __init__(self, join, bias=False):
+        super().__init__()
+        self.convolution, self.norm = nn.Conv1d(3, 3, 3, padding=1, bias=bias), nn.BatchNorm1d(3)
+        self.join = join
+
+    def forward(self, x):
+        return self.join(self.norm(self.convolution(x)), x)
+
+
+def residual_network():
+    joins = (
+        lambda y, x: y.add_(x).relu_(),
+        lambda y, x: x + y,
+        lambda y, x: torch.add(y, x),
+        lambda y, x: functional.gelu(y + x),
+        lambda y, x: (x + y).relu(),
+    )
+    blocks = (Residual(join, bias=number == 2) for number, join in enumerate(joins))
+    stem = nn.Conv1d(3, 3, 1, bias=False), nn.BatchNorm1d(3), nn.ReLU()
+    return nn.Sequential(*stem, *blocks, nn.Conv1d(3, 3, 1, bias=False)).double()
+
+
+def count_overlaps(backward):
+    return len(re.findall(r"syncbn\.differentiate\(.*\[False, True, \w+\]\)", backward))
+
+
+@on_ranks(2)
+def test_additions_forks_and_weight_gradients_go_with_the_layers(rank):
+    forward, backward = compare_and_get_code(*twins(residual_network()), 3, 5)
+    assert count_overlaps(backward) == 6
+    assert "_fused_add" not in calls_in(forward) + calls_in(backward)
+    assert not any(word in calls_in(backward) for word in ("gelu", "threshold"))
+
+
+class Awkward(nn.Module):
+    """Nothing here may go with a layer, though each part is like one that may."""
+
+    def __init__(self):
+        super().__init__()
+        names = "of_weight broadcast scaled masked changed left right".split()
+        for name in names:
+            self.add_module(name, nn.BatchNorm1d(3))
+        self.weight = nn.Parameter(torch.randn(3, 3, 3))
+
+    def forward(self, x, run_masked, share):
+        x = (self.broadcast(x) + x[:, :1]).relu()
+        x = torch.add(self.scaled(x), x, alpha=2).relu()
+        x = (run_masked(self.masked, x) + x).relu()
+        residual = x.clone()
+        x = functional.silu(self.changed(x) + residual) * residual.mul_(2)
+        x = (self.left(x) + self.right(x.sin())).relu()
+        return functional.conv1d(x, self.of_weight(self.weight.repeat(share, 1, 1))[:3], padding=1)
+
+
+@pytest.mark.broad
+@on_ranks(2)
+def test_what_only_looks_like_a_neighbour_stays_with_the_compiler(rank):
+    model, plain = twins(randomized(Awkward()).double())
+    for each in (model, plain):
+        each.of_weight.track_running_stats = False
+
+    def with_a_mask(layer, x):
+        return layer(x, mask=x[:, 0] < torch.inf) if layer._syncbn else layer(x)
+
+    compiled = torch.compile(model, fullgraph=True)
+    plain.forward = lambda x: Awkward.forward(plain, x, with_a_mask, 2)
+    inputs, call = batches([2, 3], 3, 4), lambda x: compiled(x, with_a_mask, 1)
+    forward, backward = run_and_get_code(
+        lambda: compare_step(model, plain, inputs, call=call, tolerance=1e-9)
+    )[1]
+    assert not re.search(r"syncbn\.update\((\w+, ){3}(?!None)", forward)
+    assert count_overlaps(backward) == 0
+
+
+def wrapped(model, wrapper):
+    if wrapper == "DDP":
+        # With such small buckets, the compiler cuts the graph between the layers.
+        torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 512
+        return torch.compile(DistributedDataParallel(Calls(model), bucket_cap_mb=5e-4))
+    if wrapper == "FSDP2":
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = torch.distributed.device_mesh.init_device_mesh(DEVICE, (2,))
+        parts = Calls(model[:5]), Calls(model[5:])
+        for part in parts:
+            fully_shard(part, mesh=mesh).compile()
+        return fully_shard(nn.Sequential(*parts), mesh=mesh)
+    return torch.compile(model, fullgraph=True, dynamic=True)
+
+
+@pytest.mark.broad
+@pytest.mark.parametrize("wrapper", ["dynamic shapes", "DDP", "FSDP2"])
+@on_ranks(2)
+def test_overlap_changes_no_bit_and_ranks_may_differ_in_it(rank, wrapper):
+    first, x = residual_network(), batches([2, 4], 3, 5)[rank]
+    inductor.after_autograd.remove(overlap_weight_gradients)
+    config.force_disable_caches = True
+
+    def gradients():
+        torch.compiler.reset()
+        model = syncbn_torch.convert_sync_batchnorm(copy.deepcopy(first))
+        code = run_and_get_code(lambda: wrapped(model, wrapper)(x).sin().sum().backward())[1]
+        grads = [each.grad for each in model.parameters()]
+        return [each.to_local() if wrapper == "FSDP2" else each for each in grads], "".join(code)
+
+    wanted, code = gradients()
+    assert count_overlaps(code) == 0
+    inductor.after_autograd.extend([overlap_weight_gradients] * rank)
+    found, code = gradients()
+    assert (count_overlaps(code) > 0) == rank
+    assert all(map(torch.equal, found, wanted))
+
+
+@pytest.mark.broad
+@on_ranks(2)
+def test_the_group_goes_on_after_a_convolution_between_the_halves_has_failed(rank):
+    layers = nn.Conv1d(3, 3, 1, bias=False), nn.BatchNorm1d(3, track_running_stats=False)
+    model, plain = twins(nn.Sequential(*layers, nn.Conv1d(3, 3, 1, bias=False)).double())
+    compiled = torch.compile(model, fullgraph=True)
+
+    def run_out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    extension.bind(convolution_backward=run_out_of_memory)
+    with pytest.raises(torch.OutOfMemoryError):
+        compiled(batches([2, 3], 3, 4)[rank].requires_grad_()).sum().backward()
+    extension.bind(convolution_backward=torch.ops.aten.convolution_backward.default)
+    compare_step(model, plain, batches([2, 3], 3, 4), call=compiled)
 
 
 class Entangled(nn.Module):

@@ -37,7 +37,7 @@ static bool exchange(int rank, uint64_t sequence)
     for (int c = 0; c < CHANNELS; c++)
         slot->payload[c] = (double)((sequence + c) << rank);
     __atomic_fetch_add(&worker_slept, sbn_load_seq_cst(&segment->worker.sleeps), __ATOMIC_RELAXED);
-    sbn_leave_hints(segment);
+    sbn_leave_hints(segment, true);
     sbn_post(segment, sequence, WORKER_DOORBELL);
     /* A lost wake-up would show only as a reply that is there when the wait runs out. */
     uint64_t deadline = sbn_now() + 60 * SBN_SECOND;

@@ -343,7 +343,11 @@ typedef struct {
     /* Optional in training: 2 C doubles, to which forward copies the weights and then the biases.
      * Backward and syncbn_recompute normalize with that copy, so the layer's own may change. */
     double *parameters;
-    uint64_t reserved[7];
+
+    /* Optional in backward, where y was used twice. The gradient of y is then the sum of this one
+     * and `grad_y`, rounded to their dtype. */
+    syncbn_input other_grad_y;
+    uint64_t reserved[5];
 } syncbn_fusion;
 
 /* The layer with what follows it, in the same passes over the tensors. The layer's `relu` and the
@@ -361,6 +365,16 @@ syncbn_status syncbn_forward_fused(syncbn_group *group, const syncbn_layer *laye
 syncbn_status syncbn_backward_fused(syncbn_group *group, const syncbn_layer *layer,
                                     const syncbn_batch *batch, const syncbn_backward_args *args,
                                     const syncbn_fusion *fusion);
+
+/* syncbn_backward_fused in training, in two halves, to work in between. The post reduces and does
+ * not wait for the other ranks. Unless it fails, the wait must come before the group's next
+ * collective call. Until then the outputs are incomplete, and no array of the call may change. On
+ * CUDA both enqueue on the batch's stream, in one capture or in none. The results have the bits of
+ * the whole call, which other ranks may make instead. */
+syncbn_status syncbn_backward_post(syncbn_group *group, const syncbn_layer *layer,
+                                   const syncbn_batch *batch, const syncbn_backward_args *args,
+                                   const syncbn_fusion *fusion);
+syncbn_status syncbn_backward_wait(syncbn_group *group);
 
 /* For activation checkpointing. Takes the arguments of an earlier forward call in training, with
  * the `saved` that it wrote, and writes the same y and coefficients again. It makes no reduction

@@ -46,6 +46,8 @@ PyObject *bind_objects(PyObject *module, PyObject *nothing, PyObject *objects)
     bind_address(objects, "forward", &bound.forward);
     bind_address(objects, "recompute", &bound.recompute);
     bind_address(objects, "backward", &bound.backward);
+    bind_address(objects, "backward_post", &bound.backward_post);
+    bind_address(objects, "backward_wait", &bound.backward_wait);
     bind_address(objects, "sit_out", &bound.sit_out);
     bind_address(objects, "run_on_threads", &bound.run_on_threads);
     PyObject *capsule = PyDict_GetItemString(objects, "dlpack");

@@ -21,7 +21,7 @@
     F(BadInput) F(Unfit) F(describe) F(has_no_properties) F(is_grad_enabled) \
     F(forward_ad) F(dispatch_modes) F(function_modes) F(is_tracing) F(has_transforms) \
     F(traces_before_dispatch) F(apply) F(needs_the_norm) F(dispatch_backward) \
-    F(connect) F(new_coefficients) F(as_tensor)
+    F(connect) F(new_coefficients) F(as_tensor) F(convolution_backward)
 
 /* Interned, for looking up attributes. */
 #define NAMES(F) \
@@ -42,6 +42,8 @@ extern struct bound {
     __typeof__(syncbn_forward_fused) *forward;
     __typeof__(syncbn_recompute) *recompute;
     __typeof__(syncbn_backward_fused) *backward;
+    __typeof__(syncbn_backward_post) *backward_post;
+    __typeof__(syncbn_backward_wait) *backward_wait;
     __typeof__(syncbn_sit_out) *sit_out;
     __typeof__((syncbn_batch){0}.run_on_threads) run_on_threads;
     dlpack_describe dlpack; /* NULL if PyTorch has none */

@@ -1,7 +1,7 @@
 /* The Python module: every call of the library that takes a layer's tensors. */
 #include "client/torch/extension/checks.h"
 #include "client/torch/extension/collective.h"
-#include "client/torch/extension/layer.h"
+#include "client/torch/extension/forward.h"
 #include "client/torch/extension/node.h"
 #include "client/torch/extension/operators.h"
 #include "client/torch/extension/pass.h"

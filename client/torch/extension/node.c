@@ -1,5 +1,8 @@
 #include "client/torch/extension/node.h"
 
+#include "client/torch/extension/backward.h"
+#include "client/torch/extension/call.h"
+
 static bool ask(PyObject *question, bool *answer)
 {
     return take_bool(PyObject_CallObject(question, NULL), answer);
@@ -157,9 +160,18 @@ static PyObject *differentiate(PyObject *node, PyObject *grad_y, PyObject *const
 {
     bool is_direct;
     PyObject *wanted = PyObject_GetAttr(node, names.needs_input_grad), *grads = NULL;
-    if (wanted && may_go_directly(node, notes, wanted, &is_direct) && is_direct)
-        grads = layer_backward(notes[NOTED_LINK], grad_y, tensors, notes[NOTED_SAVED],
-                               notes[NOTED_ACTIVATION], notes[NOTED_DTYPE], wanted, Py_None);
+    struct backward_call call = {.link = notes[NOTED_LINK],
+                                 .grad_y = grad_y,
+                                 .other_grad_y = Py_None,
+                                 .saved = notes[NOTED_SAVED],
+                                 .activation = notes[NOTED_ACTIVATION],
+                                 .parameter_dtype = notes[NOTED_DTYPE],
+                                 .wanted = wanted,
+                                 .coefficients = Py_None,
+                                 .may_return_grad_y = true};
+    if (wanted && unpack(tensors, call.kept, KEPT) &&
+        may_go_directly(node, notes, wanted, &is_direct) && is_direct)
+        grads = layer_backward(&call);
     Py_XDECREF(wanted);
     if (grads || (PyErr_Occurred() && !PyErr_ExceptionMatches(bound.Unfit)))
         return grads;

@@ -1,7 +1,7 @@
 /* The layer's node in the autograd graph. extension.pyi gives the arguments and the results. */
 #pragma once
 
-#include "client/torch/extension/layer.h"
+#include "client/torch/extension/forward.h"
 
 /* All borrowed. */
 struct node_call {

@@ -1,6 +1,7 @@
 #include "client/torch/extension/operators.h"
 
-#include "client/torch/extension/layer.h"
+#include "client/torch/extension/backward.h"
+#include "client/torch/extension/forward.h"
 #include "client/torch/extension/tensor.h"
 
 /* The members after `fallback` and `earlier` are those of Forward and Backward in operators.py. */
@@ -12,7 +13,7 @@ struct forward {
 
 struct backward {
     PyObject *fallback, *grad_y, *x, *gate, *weight, *mask, *saved, *activation, *negative_slope,
-        *parameter_dtype, *wanted, *transforms, *key, *token;
+        *parameter_dtype, *wanted, *transforms, *key, *token, *other_grad_y;
 };
 
 /* Returns `results`, or after Unfit what `fallback` makes of that and the arguments from `first`.
@@ -93,32 +94,48 @@ static PyObject *storage_of(PyObject *saved, PyObject *grad_y)
     return NULL;
 }
 
+/* Takes over what layer_backward has returned. */
+static PyObject *flatten(PyObject *results)
+{
+    PyObject *grads = results ? PyTuple_GetSlice(results, 0, INPUTS) : NULL;
+    PyObject *more = grads ? PyTuple_GetItem(results, INPUTS) : Py_None;
+    PyObject *all = more == Py_None ? grads : PySequence_Concat(grads, more);
+    if (all != grads)
+        Py_DECREF(grads);
+    Py_XDECREF(results);
+    return all;
+}
+
 PyObject *operator_backward(PyObject *module, PyObject *arguments)
 {
+    enum { OWN = sizeof(struct backward) / sizeof(PyObject *) };
     union {
         struct backward as;
-        PyObject *items[sizeof(struct backward) / sizeof(PyObject *)];
+        PyObject *items[OWN];
     } given;
-    bool wants_x;
-    if (!unpack(arguments, given.items, sizeof given.items / sizeof(PyObject *)) ||
-        !take_bool(PySequence_GetItem(given.as.wanted, X), &wants_x))
-        return NULL;
+    for (int i = 0; i < OWN; i++)
+        given.items[i] = PyTuple_GetItem(arguments, i);
     const struct backward *in = &given.as;
-    PyObject *link = CALL(bound.connect, in->key, in->token);
-    PyObject *saved = link ? storage_of(in->saved, in->grad_y) : NULL;
-    PyObject *activation = saved ? PyTuple_Pack(2, in->activation, in->negative_slope) : NULL;
-    PyObject *kept = activation ? PyTuple_Pack(4, in->x, in->gate, in->weight, in->mask) : NULL;
-    PyObject *coefficients =
-        kept ? coefficients_if(wants_x && in->transforms != Py_True, in->grad_y) : NULL;
-    PyObject *grads = coefficients ? layer_backward(link, in->grad_y, kept, saved, activation,
-                                                    in->parameter_dtype, in->wanted, coefficients)
-                                   : NULL;
-    PyObject *results = grads ? PyTuple_GetSlice(grads, 0, INPUTS) : NULL;
-    Py_XDECREF(grads);
-    Py_XDECREF(coefficients);
-    Py_XDECREF(kept);
-    Py_XDECREF(activation);
-    Py_XDECREF(saved);
-    Py_XDECREF(link);
+    bool wants_x;
+    if (PyErr_Occurred() || !take_bool(PySequence_GetItem(in->wanted, X), &wants_x))
+        return NULL;
+    struct backward_call call = {.grad_y = in->grad_y,
+                                 .other_grad_y = in->other_grad_y,
+                                 .kept = {in->x, in->gate, in->weight, in->mask},
+                                 .parameter_dtype = in->parameter_dtype,
+                                 .wanted = in->wanted};
+    PyObject *rest = PyTuple_GetSlice(arguments, OWN, PY_SSIZE_T_MAX);
+    call.convolution = rest && PyTuple_Size(rest) > 0 ? rest : NULL;
+    call.link = rest ? CALL(bound.connect, in->key, in->token) : NULL;
+    call.saved = call.link ? storage_of(in->saved, in->grad_y) : NULL;
+    call.activation = call.saved ? PyTuple_Pack(2, in->activation, in->negative_slope) : NULL;
+    call.coefficients =
+        call.activation ? coefficients_if(wants_x && in->transforms != Py_True, in->grad_y) : NULL;
+    PyObject *results = call.coefficients ? flatten(layer_backward(&call)) : NULL;
+    Py_XDECREF(call.coefficients);
+    Py_XDECREF(call.activation);
+    Py_XDECREF(call.saved);
+    Py_XDECREF(call.link);
+    Py_XDECREF(rest);
     return or_fall_back(results, in->fallback, arguments, 1);
 }

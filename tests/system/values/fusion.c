@@ -44,6 +44,54 @@ static void an_output_may_be_any_input(struct rank *self)
     }
 }
 
+static void a_fork_and_two_halves_change_no_bit(struct rank *self)
+{
+    for (int form = 0; form < 28; form++) {
+        struct trial trial = {
+            .seed = form,
+            .dtype = SYNCBN_FLOAT32 + form % 4,
+            .channels = form % 5 ? 24 : 300,
+            .dims = 3,
+            .images = {2, 1},
+            .spatial = {form % 3 ? 8 : 7},
+            .layout = form / 4 % 2,
+            .alias = {[GRAD_RESIDUAL] = form % 5 == 1 ? OVER_OTHER_GRAD_Y : APART},
+            .residual = form % 3 != 1,
+            .fused = true,
+            .activation = form % 7,
+            .backward_gets_y = form % 2};
+        const uint32_t whole = trial_check(self->group, device, &trial);
+        trial.in_halves = self->rank == form % 2;
+        trial.forks = self->rank == form / 2 % 2;
+        EXPECT(trial_check(self->group, device, &trial) == whole);
+    }
+}
+
+/* 256 + 1 is 256 in bf16, and 2,048 + 1 is 2,048 in fp16. */
+static void a_forks_sum_is_rounded_before_it_is_used(struct rank *self)
+{
+    for (syncbn_dtype dtype = SYNCBN_FLOAT16; dtype <= SYNCBN_BFLOAT16; dtype++) {
+        const double large = dtype == SYNCBN_FLOAT16 ? 2048 : 256;
+        const syncbn_batch batch = {
+            .dtype = dtype, .dims = 2, .sizes = {2, 1}, .device = device->kind};
+        struct tensor first = tensor_create(device, &batch, DENSE, 0, (double[]){large, large});
+        struct tensor second = tensor_create(device, &batch, DENSE, 0, (double[]){1, 1});
+        struct tensor saved = vector_create(device, SYNCBN_FLOAT64, 2, (double[]){1, 1});
+        struct tensor grad_bias = vector_create(device, SYNCBN_FLOAT32, 1, NULL);
+        const syncbn_layer layer = syncbn_layer_init("fork", 1);
+        const syncbn_backward_args args = {.x = tensor_input(&second),
+                                           .grad_y = tensor_input(&first),
+                                           .saved = tensor_data(&saved),
+                                           .grad_bias = tensor_data(&grad_bias)};
+        EXPECT_OK(syncbn_backward_fused(self->group, &layer, &batch, &args,
+                                        &(syncbn_fusion){.other_grad_y = tensor_input(&second)}));
+        double *sum = tensor_read(&grad_bias);
+        EXPECT(*sum == 2 * large);
+        free(sum);
+        tensor_free(&first), tensor_free(&second), tensor_free(&saved), tensor_free(&grad_bias);
+    }
+}
+
 static void a_caller_may_bring_its_own_transforms(struct rank *self)
 {
     FOR_EACH_DTYPE (dtype) {
@@ -228,6 +276,8 @@ const struct scenario scenarios_of_fusion[] = {
     SCENARIO(a_masked_channel_is_summed_about_a_valid_value, 2),
     SCENARIO(every_activation_works_with_every_gate, 2),
     SCENARIO(an_output_may_be_any_input, 2),
+    SCENARIO(a_fork_and_two_halves_change_no_bit, 2),
+    SCENARIO(a_forks_sum_is_rounded_before_it_is_used, 1),
     SCENARIO(a_caller_may_bring_its_own_transforms, 2),
     SCENARIO(a_corner_has_the_gradient_that_pytorch_gives_it, 1),
     SCENARIO(activations_are_precise_over_the_whole_range, 1),

@@ -1,4 +1,4 @@
-"""Inductor. It patches the pass before autograd, and from 2.10 to 2.15 the lowering of effects.
+"""Inductor. It patches the passes before and after autograd, and from 2.10 to 2.15 the lowering of effects.
 An operator with an effect can have a lowering of its own from 2.10."""
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ Lowering = Callable[[CallOperator, fx.Node, Sequence[object]], Sequence[object]]
 
 # What `extend` adds.
 before_autograd: list[Callable[[fx.Graph], None]] = []
+after_autograd: list[Callable[[fx.Graph], None]] = []
 lowerings: dict[object, Lowering] = {}
 
 
@@ -75,6 +76,24 @@ def _add_passes() -> None:
         sys.modules[_DRIVER].pre_grad_passes = passes  # type: ignore[attr-defined]
 
 
+def _add_late_passes() -> None:
+    """They come first, since some of the compiler's own make operations work in place."""
+    plain = find(f"{_DRIVER}:post_grad_passes", inspect.isfunction)
+
+    def passes(module: fx.GraphModule, *rest: Any, **named: Any) -> object:
+        for change in after_autograd:
+            change(module.graph)
+        return plain(module, *rest, **named)
+
+    if plain:
+        sys.modules[_DRIVER].post_grad_passes = passes  # type: ignore[attr-defined]
+
+
+def estimate(size: Any) -> int:
+    """Of a size that may be symbolic. It adds no guard."""
+    return size if isinstance(size, int) else getattr(getattr(size, "node", None), "hint", 0) or 0
+
+
 def _add_lowerings() -> bool:
     table, state = _find_lowerings(_LEAN)
     kernel = _LEAN.find("torch._inductor.ir:FallbackKernel", lambda kind: kind.create)
@@ -99,7 +118,10 @@ def _add_lowerings() -> bool:
 @functools.lru_cache(maxsize=None)
 def _extend() -> bool:
     _add_passes()
-    return torch.__version__ >= "2.10" and _add_lowerings()
+    has_lowerings = torch.__version__ >= "2.10" and _add_lowerings()
+    if has_lowerings:
+        _add_late_passes()
+    return has_lowerings
 
 
 @compiler.run_while_tracing

@@ -20,13 +20,14 @@ def forward(call: object, wants_backward: bool, /) -> tuple[Tensor, UntypedStora
 
 # These take the fields of a Forward and of a Backward. In place of raising Unfit, they return
 # fallback(error, fields). The first returns its result and a Saved. It updates the running
-# statistics, or fills them from `earlier`.
+# statistics, or fills them from `earlier`. The second may get the arguments of a
+# convolution_backward too. It runs that during its exchange, and returns its results too.
 def forward_operator(
     fallback: Callable[[Exception, Any], Any], earlier: Sequence[_Maybe] | None, /, *fields: object
 ) -> tuple[Tensor, Tensor]: ...
 def backward_operator(
     fallback: Callable[[Exception, Any], Any], /, *fields: object
-) -> tuple[_Maybe, _Maybe, _Maybe, _Maybe]: ...
+) -> tuple[_Maybe, ...]: ...
 
 # Returns the fields of a Kept.
 def choose_kept(

@@ -8,15 +8,16 @@ the extension directly, since the dispatcher would cost more than the layer.
 from __future__ import annotations
 
 import operator
+from functools import partial
 from typing import Any, Sequence
 
 import torch
 from torch import Tensor, fx
 
-from syncbn_torch._compat import inductor
+from syncbn_torch._compat import compiler, inductor
 
-from . import neighbours, operators
-from .operators import RUNNING, Backward, library
+from . import backward_graph, neighbours, operators
+from .operators import RUNNING, library
 
 _OPS = torch.ops.syncbn
 # Among the results of a node with an effect, after the token, y and the statistics.
@@ -61,9 +62,9 @@ def _lower_forward(
 
 
 def _lower_backward(
-    call: inductor.CallOperator, _node: fx.Node, values: Sequence[object]
+    lean: object, call: inductor.CallOperator, _node: fx.Node, values: Sequence[object]
 ) -> Sequence[object]:
-    return call(_OPS.wanted_gradients.default, values, "torch.ops.syncbn.differentiate")
+    return call(lean, values, "torch.ops.syncbn.differentiate")
 
 
 def _fake_update(*arguments: Any) -> tuple[Tensor, ...]:
@@ -71,14 +72,22 @@ def _fake_update(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _fake_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
-    return tuple(operators.only_wanted(operators.fake_backward(*arguments), Backward(*arguments)))
+    given, convolution = operators.split_backward(arguments)
+    more = torch.ops.aten.convolution_backward(*convolution) if convolution else ()
+    return *operators.only_wanted(operators.fake_backward(*given), given), *more
 
 
 _UPDATE = operators.FORWARD_ARGUMENTS.format("(a!)", "(b!)", "(c!)") + " -> (Tensor, Tensor)"
-_GRADIENTS = operators.BACKWARD_ARGUMENTS + " -> (Tensor?, Tensor?, Tensor?, Tensor?)"
+_GRADIENTS = f"{operators.BACKWARD_ARGUMENTS} -> ({', '.join(['Tensor?'] * 4)})"
+_OVERLAPPED = (
+    f"{operators.BACKWARD_ARGUMENTS[:-1]}, Tensor grad_output, Tensor input, Tensor kernel, "
+    "SymInt[]? bias_sizes, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, "
+    f"SymInt[] output_padding, SymInt groups, bool[3] output_mask) -> ({', '.join(['Tensor?'] * 7)})"
+)
 for _name, _schema, _real, _fake in (
     ("batch_norm_", _UPDATE, operators.update, _fake_update),
     ("wanted_gradients", _GRADIENTS, operators.wanted_gradients, _fake_gradients),
+    ("overlapped_gradients", _OVERLAPPED, operators.wanted_gradients, _fake_gradients),
 ):
     library.define(_name + _schema)
     library.impl(_name, _real, "CompositeExplicitAutograd")
@@ -86,6 +95,13 @@ for _name, _schema, _real, _fake in (
 
 # Generated code imports nothing of ours.
 vars(_OPS).update(update=operators.update, differentiate=operators.wanted_gradients)
-inductor.before_autograd.append(neighbours.take_activations)
+inductor.before_autograd.append(neighbours.take_neighbours)
+inductor.after_autograd.append(backward_graph.take_forks)
+if compiler.declare_ordered([_OPS.overlapped_gradients.default]):
+    inductor.after_autograd.append(backward_graph.overlap_weight_gradients)
 inductor.lowerings[_OPS.batch_norm.default] = _lower_forward
-inductor.lowerings[_OPS.batch_norm_backward.default] = _lower_backward
+for _traced, _lean in (
+    (_OPS.batch_norm_backward.default, _OPS.wanted_gradients.default),
+    (_OPS.overlapped_gradients.default, _OPS.overlapped_gradients.default),
+):
+    inductor.lowerings[_traced] = partial(_lower_backward, _lean)

@@ -1,9 +1,8 @@
 """Chooses between the library's kernels and the compiler's for each layer of a traced graph.
 
 The compiler cannot fuse an activation's derivative into the backward reduction, so the library
-takes an activation that directly follows: five passes in place of eight. It also takes a layer
-whose output nothing could be fused with. A residual's addition stays with the compiler, which fuses
-the next activation's derivative with the sum of the fork's gradients, and so makes fewer passes.
+takes an addition and an activation that directly follow. It also takes a layer whose output nothing
+could be fused with. A sum of two norms stays with the compiler, which makes one pass for both.
 """
 
 from __future__ import annotations
@@ -18,15 +17,16 @@ from torch.nn import functional
 from syncbn_torch._compat.functions import find_callees, is_native, is_pytorchs
 
 from . import decomposed  # noqa: F401
-from .activations import IDENTITY, Activation
+from .activations import IDENTITY, LEAKY_RELU, RELU, is_a_relu
 from .operators import Forward
 from .readers import READERS, Reading
 
 _NORM = torch.ops.syncbn.decomposed_batch_norm
-_OPAQUE = (
-    *(getattr(torch, f"conv{kind}{dims}d") for kind in ("", "_transpose") for dims in (1, 2, 3)),
-    *(functional.linear, _NORM, "output"),
-)
+_CONVOLUTIONS = [
+    getattr(torch, f"conv{kind}{dims}d") for kind in ("", "_transpose") for dims in (1, 2, 3)
+]
+_OPAQUE = *_CONVOLUTIONS, functional.linear, _NORM, "output"
+_ADDITIONS, _ADDITIONS_IN_PLACE = (operator.add, torch.add, "add"), (operator.iadd, "add_")
 
 
 def _find_reader(target: object) -> Callable[..., Reading] | None:
@@ -39,7 +39,7 @@ def _find_reader(target: object) -> Callable[..., Reading] | None:
     return None
 
 
-def _read(node: fx.Node, y: fx.Node) -> Activation | None:
+def _read(node: fx.Node, y: fx.Node) -> Reading:
     read = _find_reader(node.target)
     if read is None or node.all_input_nodes != [y] or node.args[:1] != (y,):
         return None
@@ -47,7 +47,7 @@ def _read(node: fx.Node, y: fx.Node) -> Activation | None:
         reading = read(*node.args[1:], **node.kwargs)
     except TypeError:
         return None
-    return reading[0] if reading and reading[0] is not IDENTITY else None
+    return reading if reading and reading[0] is not IDENTITY else None
 
 
 def _next_after(norm: fx.Node) -> fx.Node:
@@ -60,22 +60,67 @@ def _next_after(norm: fx.Node) -> fx.Node:
     return node
 
 
-def take_activations(graph: fx.Graph) -> None:
-    for norm in [node for node in graph.nodes if node.target is _NORM]:
-        given = Forward(*norm.args)
-        if given.transforms:
-            continue
+def _users_of(node: fx.Node) -> list[fx.Node]:
+    """Asking for an attribute leaves a node behind."""
+    return [each for each in node.users if each.users or each.target is not getattr]
+
+
+def _describe(node: object) -> object:
+    value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+    if not isinstance(value, Tensor):
+        return node
+    return type(value), str(value.shape), value.dtype, value.device, value.layout
+
+
+def _find_residual(node: fx.Node, y: fx.Node) -> fx.Node | None:
+    is_an_addition = node.target in _ADDITIONS or (
+        node.target in _ADDITIONS_IN_PLACE and node.args[0] is y
+    )
+    if not is_an_addition or node.kwargs or len(node.args) != 2 or len(node.all_input_nodes) != 2:
+        return None
+    residual = next(each for each in node.all_input_nodes if each is not y)
+    is_a_norm = residual.target is operator.getitem and residual.all_input_nodes[0].target is _NORM
+    if _describe(residual) != _describe(y) or (is_a_norm and _users_of(residual) == [node]):
+        return None
+    # A sum is laid out as its first operand is.
+    strides = [str(each.meta["example_value"].stride()) for each in (node, y)]
+    return residual if strides[0] == strides[1] else None
+
+
+def _saves_nothing_new(reading: Reading, residual: fx.Node) -> bool:
+    """The model may change a tensor in place unless PyTorch would have saved it too."""
+    assert reading
+    activation, works_in_place = reading
+    if is_a_relu(activation):
+        return activation is RELU or (works_in_place and activation.code == LEAKY_RELU.code)
+    return any(each.target in _CONVOLUTIONS for each in residual.users)
+
+
+def _take_neighbours(norm: fx.Node, y: fx.Node) -> None:
+    taken, node, residual, activation = [y], _next_after(norm), None, IDENTITY
+    given = Forward(*norm.args)
+    # A fused addition would be masked too.
+    if given.mask is None and _users_of(y) == [node] and (residual := _find_residual(node, y)):
+        taken, node = [y, node], node.next
+    reading = _read(node, taken[-1]) if _users_of(taken[-1]) == [node] else None
+    if reading and (residual is None or _saves_nothing_new(reading, residual)):
+        taken, activation = [*taken, node], reading[0]
+    elif not all(each.target in _OPAQUE for each in _users_of(taken[-1])):
+        return
+    for node in reversed(taken[1:]):
+        node.replace_all_uses_with(y)
+        norm.graph.erase_node(node)
+    given = given._replace(activation=activation.code, negative_slope=activation.negative_slope)
+    norm.args = tuple(given._replace(residual=residual, transforms=True))
+
+
+def take_neighbours(graph: fx.Graph) -> None:
+    """From the end, since a layer whose output is a later one's residual has an opaque user."""
+    for norm in [node for node in reversed(graph.nodes) if node.target is _NORM]:
         outputs = [each for each in norm.users if each.target is operator.getitem]
         y = next((each for each in outputs if each.args[1] == 0), None)
-        # Asking for an attribute leaves a node behind.
-        users = [each for each in y.users if each.users or each.target is not getattr] if y else []
-        activation = None
-        if y and users == [_next_after(norm)]:
-            activation = _read(users[0], y)
-        if activation:
-            users[0].replace_all_uses_with(y)
-            graph.erase_node(users[0])
-        elif not all(each.target in _OPAQUE for each in users):
-            continue
-        code, slope = activation or IDENTITY
-        norm.args = tuple(given._replace(activation=code, negative_slope=slope, transforms=True))
+        given = Forward(*norm.args)
+        if y is None:
+            norm.args = tuple(given._replace(transforms=True))
+        elif not given.transforms:
+            _take_neighbours(norm, y)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import importlib.metadata
 from functools import partial
-from typing import Any, Callable, Iterable, NamedTuple, NoReturn
+from typing import Any, Callable, Iterable, NamedTuple, NoReturn, Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -68,6 +68,7 @@ class Backward(NamedTuple):
     transforms: bool
     key: int
     token: Tensor | None
+    other_grad_y: Tensor | None = None
 
 
 RUNNING = slice(Forward._fields.index("running_mean"), Forward._fields.index("batches") + 1)
@@ -83,7 +84,7 @@ FORWARD_SCHEMA = (
 BACKWARD_ARGUMENTS = (
     "(Tensor grad_y, Tensor x, Tensor? gate, Tensor? weight, Tensor? mask, Tensor saved, "
     "int activation, float negative_slope, ScalarType parameter_dtype, bool[4] wanted, "
-    "bool transforms, int key, Tensor? token)"
+    "bool transforms, int key, Tensor? token, Tensor? other_grad_y)"
 )
 library = torch.library.Library("syncbn", "DEF")
 library.define(f"batch_norm{FORWARD_SCHEMA}")
@@ -118,7 +119,7 @@ def _connect(key: int, token: Tensor | None) -> Link:
 
 
 def _refuse(kind: type[Forward | Backward], error: Exception, arguments: Any) -> NoReturn:
-    given = kind(*arguments)
+    given = kind(*arguments[: len(kind._fields)])
     raise find_link(given.key, given.token).refusal(error) from None
 
 
@@ -162,13 +163,19 @@ def restore(given: Backward) -> Kept:
     return Kept(given.x.to(like), gate, weight, mask)
 
 
+def split_backward(arguments: Sequence[Any]) -> tuple[Backward, Sequence[Any]]:
+    """A convolution's arguments may follow."""
+    count = len(Backward._fields)
+    return Backward(*arguments[:count]), arguments[count:]
+
+
 def _backward_restored(_error: Exception, arguments: Any) -> tuple[Tensor | None, ...]:
-    given = Backward(*arguments)
+    given, convolution = split_backward(arguments)
     # Only the same storage tells which forward call it comes from.
     saved = given.saved.to(given.grad_y.device, torch.float64).contiguous()
     saved = saved if saved.untyped_storage().nbytes() == saved.nbytes else saved.clone()
     given = given._replace(saved=saved, **restore(given)._asdict())
-    return extension.backward_operator(partial(_refuse, Backward), *given)
+    return extension.backward_operator(partial(_refuse, Backward), *given, *convolution)
 
 
 # As the operators, but one updates the running statistics, and one leaves unwanted gradients None.
@@ -274,6 +281,9 @@ def forward(call: Call, wants_backward: bool) -> tuple[Tensor, Tensor]:
 
 def differentiate(given: Backward, eps: float, bias: Tensor | None) -> list[Tensor | None]:
     """Returns the gradients of x, weight, bias and the residual."""
+    if given.wanted[3] and given.activation == IDENTITY.code and given.mask is None:
+        own = differentiate(given._replace(wanted=[*given.wanted[:3], False]), eps, bias)
+        return [*own[:3], given.grad_y]
     operator = torch.ops.syncbn.batch_norm_backward
     if torch.compiler.is_compiling() or has_no_values(given.grad_y):
         return only_wanted(operator(*given), given)

@@ -1,0 +1,184 @@
+#include "client/torch/extension/backward.h"
+
+#include "client/torch/extension/call.h"
+#include "client/torch/extension/collective.h"
+
+enum { GRAD_X, GRAD_WEIGHT, GRAD_BIAS, GRAD_RESIDUAL, GRADS };
+enum { GRAD_Y_COPY = GRADS, OTHER_GRAD_Y_COPY, GATE_COPY, MADE };
+
+struct backward {
+    struct call call;
+    struct tensor grad_y, other_grad_y, gate;
+    bool returns_grad_y;
+    struct tensor made[MADE]; /* owned */
+    syncbn_backward_args args;
+};
+
+static bool check_parameter_dtype(syncbn_layer *layer, PyObject *dtype)
+{
+    int code = find_dtype(dtype);
+    if (code == OTHER_DTYPE || (layer->parameter_dtype && (int)layer->parameter_dtype != code)) {
+        PyErr_SetString(bound.Unfit, "its weight has come back with another dtype");
+        return false;
+    }
+    layer->parameter_dtype = code;
+    return true;
+}
+
+static bool read_saved(struct backward *backward, PyObject *saved)
+{
+    void *data;
+    int64_t size;
+    if (!take_address(CALL(bound.storage_data_ptr, saved), &data) ||
+        !take_int(CALL(bound.storage_nbytes, saved), &size))
+        return false;
+    if (size == size_of_saved(&backward->call)) {
+        backward->args.saved = place_saved(&backward->call, data);
+        return true;
+    }
+    PyErr_SetString(bound.Unfit, "its statistics have come back with another size");
+    return false;
+}
+
+static bool make_gradients(struct backward *backward, const struct backward_call *given)
+{
+    PyObject *x = given->kept[KEPT_X], *weight = given->kept[KEPT_WEIGHT], *wanted = given->wanted;
+    const syncbn_fusion *fusion = &backward->call.fusion;
+    /* A node without a residual has no input for one. */
+    Py_ssize_t inputs = PySequence_Size(wanted);
+    for (int i = 0; i < GRADS && i < inputs; i++) {
+        bool is_wanted, is_vector = i == GRAD_WEIGHT || i == GRAD_BIAS;
+        if (!take_bool(PySequence_GetItem(wanted, i), &is_wanted))
+            return false;
+        backward->returns_grad_y = is_wanted && i == GRAD_RESIDUAL && given->may_return_grad_y &&
+                                   fusion->activation == SYNCBN_IDENTITY &&
+                                   !backward->call.mask.object;
+        if (!is_wanted || backward->returns_grad_y || (i == GRAD_X && fusion->coefficients))
+            continue;
+        PyObject *made = is_vector && weight == Py_None
+                             ? CALL(bound.empty_vector, x, given->parameter_dtype)
+                             : CALL(bound.empty_like, is_vector ? weight : x);
+        if (!take_new_tensor(made, &backward->made[i]))
+            return false;
+    }
+    return inputs >= 0;
+}
+
+static bool have_same_layout(const struct tensor *a, const struct tensor *b)
+{
+    for (int dim = 0; dim < a->dims; dim++)
+        if (a->sizes[dim] > 1 && a->strides[dim] != b->strides[dim])
+            return false;
+    return true;
+}
+
+/* The kernels are fastest on one layout. A tensor of another is copied to `place`, which is made if
+ * need be. */
+static bool match_layout(const struct tensor *x, struct tensor *tensor, struct tensor *place)
+{
+    if (!tensor->data || have_same_layout(tensor, x))
+        return true;
+    if (!place->object && !make_like(x->object, place))
+        return false;
+    if (have_same_layout(tensor, place))
+        return true;
+    PyObject *source = tensor->object;
+    *tensor = *place;
+    return take_nothing(CALL(bound.copy_, place->object, source));
+}
+
+static bool place_tensors(struct backward *backward)
+{
+    struct call *call = &backward->call;
+    struct tensor *made = backward->made;
+    /* The kernels may work in place. */
+    if (!match_layout(&call->x, &backward->grad_y,
+                      &made[made[GRAD_X].object ? GRAD_X : GRAD_Y_COPY]) ||
+        !match_layout(&call->x, &backward->other_grad_y, &made[OTHER_GRAD_Y_COPY]) ||
+        !match_layout(&call->x, &backward->gate, &made[GATE_COPY]))
+        return false;
+    syncbn_backward_args *args = &backward->args;
+    args->x = as_input(&call->x);
+    args->grad_y = as_input(&backward->grad_y);
+    call->fusion.other_grad_y = as_input(&backward->other_grad_y);
+    args->grad_x = as_output(&made[GRAD_X]);
+    args->grad_residual = as_output(&made[GRAD_RESIDUAL]);
+    args->grad_weight = made[GRAD_WEIGHT].data;
+    args->grad_bias = made[GRAD_BIAS].data;
+    bool gate_is_y = is_a_relu(call->fusion.activation);
+    *(gate_is_y ? &args->y : &call->fusion.residual) = as_input(&backward->gate);
+    return true;
+}
+
+static syncbn_status run_backward(syncbn_group *group, const void *arguments)
+{
+    const struct backward *backward = arguments;
+    const struct call *call = &backward->call;
+    return bound.backward(group, &call->layer, &call->batch, &backward->args, &call->fusion);
+}
+
+static syncbn_status run_post(syncbn_group *group, const void *arguments)
+{
+    const struct backward *backward = arguments;
+    const struct call *call = &backward->call;
+    return bound.backward_post(group, &call->layer, &call->batch, &backward->args, &call->fusion);
+}
+
+static syncbn_status run_wait(syncbn_group *group, const void *arguments)
+{
+    return bound.backward_wait(group);
+}
+
+static bool call_library(PyObject *link, collective function, const struct backward *backward)
+{
+    const struct call *call = &backward->call;
+    return call_layer(link, "backward", call->x.device, call->batch.stream, function, backward);
+}
+
+/* The wait follows even if the convolution fails, so that the group can go on. */
+static PyObject *run(const struct backward_call *given, const struct backward *backward)
+{
+    if (!given->convolution)
+        return call_library(given->link, run_backward, backward) ? Py_BuildValue("") : NULL;
+    if (!call_library(given->link, run_post, backward))
+        return NULL;
+    PyObject *results = PyObject_CallObject(bound.convolution_backward, given->convolution);
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    if (!call_library(given->link, run_wait, backward))
+        Py_CLEAR(results);
+    if (type)
+        PyErr_Restore(type, error, traceback);
+    return results;
+}
+
+PyObject *layer_backward(const struct backward_call *given)
+{
+    struct backward backward = {0};
+    struct call *call = &backward.call;
+    PyObject *const *kept = given->kept;
+
+    /* Hooks may have changed the tensors that forward kept. */
+    bool ready = begin_call(call, kept[KEPT_X], (PyObject *[]){kept[KEPT_WEIGHT], Py_None},
+                            given->activation) &&
+                 check_parameter_dtype(&call->layer, given->parameter_dtype) &&
+                 read_like(&call->x, "the gradient", given->grad_y, &backward.grad_y) &&
+                 read_like(&call->x, "the gradient", given->other_grad_y, &backward.other_grad_y) &&
+                 read_like(&call->x, "what was saved with it", kept[KEPT_GATE], &backward.gate) &&
+                 add_mask(call, kept[KEPT_MASK]) && add_coefficients(call, given->coefficients) &&
+                 read_saved(&backward, given->saved) && make_gradients(&backward, given) &&
+                 place_tensors(&backward) &&
+                 take_name(call, CALL_METHOD(given->link, names.name_for_backward, given->saved));
+    PyObject *last = ready || refuse(given->link) ? run(given, &backward) : NULL;
+    struct tensor *made = backward.made;
+    PyObject *first = made[GRAD_X].object ? made[GRAD_X].object : given->coefficients;
+    PyObject *residual = backward.returns_grad_y ? given->grad_y : made[GRAD_RESIDUAL].object;
+    PyObject *result = last ? PyTuple_Pack(GRADS + 1, first, or_none(made[GRAD_WEIGHT].object),
+                                           or_none(made[GRAD_BIAS].object), or_none(residual), last)
+                            : NULL;
+    for (int i = 0; i < MADE; i++)
+        Py_XDECREF(made[i].object);
+    Py_XDECREF(last);
+    Py_XDECREF(call->name);
+    return result;
+}

@@ -1,0 +1,181 @@
+#include "client/torch/extension/forward.h"
+
+#include "client/torch/extension/call.h"
+#include "client/torch/extension/collective.h"
+
+static _Thread_local PyObject *checkpoint; /* owned; NULL for None */
+
+PyObject *layer_get_checkpoint(PyObject *module, PyObject *nothing)
+{
+    return Py_BuildValue("O", or_none(checkpoint));
+}
+
+PyObject *layer_set_checkpoint(PyObject *module, PyObject *context)
+{
+    PyObject *old = checkpoint;
+    checkpoint = context == Py_None ? NULL : context;
+    Py_XINCREF(checkpoint);
+    Py_XDECREF(old);
+    return Py_BuildValue("");
+}
+
+struct forward {
+    struct call call;
+    struct tensor residual;
+    struct tensor y; /* owned */
+    PyObject *saved; /* owned */
+    bool recomputes; /* with the statistics of an earlier call */
+    syncbn_layer earlier;
+    syncbn_forward_args args;
+};
+
+static bool read_number(PyObject *number, double *value)
+{
+    if (!PyFloat_CheckExact(number) && PyObject_TypeCheck(number, (PyTypeObject *)bound.Tensor)) {
+        PyErr_SetString(bound.Unfit, "momentum and eps must be numbers");
+        return false;
+    }
+    *value = PyFloat_AsDouble(number);
+    return *value != -1 || !PyErr_Occurred();
+}
+
+static bool read_momentum(PyObject *momentum, syncbn_layer *layer)
+{
+    if (momentum == Py_None) {
+        layer->momentum = layer->num_batches_tracked ? SYNCBN_CUMULATIVE : 0;
+        return true;
+    }
+    if (!read_number(momentum, &layer->momentum))
+        return false;
+    if (layer->momentum >= 0 && layer->momentum <= 1)
+        return true;
+    PyErr_Format(bound.BadInput, "the momentum is %S; it must be from 0 to 1, or None", momentum);
+    return false;
+}
+
+static bool add_earlier(struct forward *forward, PyObject *running)
+{
+    if (running == Py_None)
+        return true;
+    PyObject *statistics[3];
+    forward->earlier.channels = forward->call.layer.channels;
+    forward->call.fusion.earlier = &forward->earlier;
+    return unpack(running, statistics, 3) &&
+           read_running(channels_of(&forward->call), statistics, &forward->earlier);
+}
+
+/* A storage, since a tensor takes twice as long to make. */
+static PyObject *make_saved(const struct call *call)
+{
+    if (call->x.device == HOST)
+        return call_with_int(bound.UntypedStorage, size_of_saved(call));
+    PyObject *device = PyObject_GetAttr(call->x.object, names.device);
+    PyObject *keywords = device ? Py_BuildValue("{ON}", names.device, device) : NULL;
+    PyObject *arguments = keywords ? Py_BuildValue("(L)", (long long)size_of_saved(call)) : NULL;
+    PyObject *saved = arguments ? PyObject_Call(bound.UntypedStorage, arguments, keywords) : NULL;
+    Py_XDECREF(arguments);
+    Py_XDECREF(keywords);
+    return saved;
+}
+
+static PyObject *recall_or_make_saved(struct forward *forward, PyObject *link)
+{
+    if (checkpoint) {
+        PyObject *earlier = CALL_METHOD(checkpoint, names.recall, link, forward->call.x.object);
+        forward->recomputes = earlier != Py_None;
+        if (forward->recomputes)
+            return earlier;
+        Py_DECREF(earlier);
+    }
+    return make_saved(&forward->call);
+}
+
+static bool make_outputs(struct forward *forward, PyObject *link)
+{
+    struct call *call = &forward->call;
+    if (!call->fusion.coefficients && !make_like(call->x.object, &forward->y))
+        return false;
+    forward->saved = recall_or_make_saved(forward, link);
+    void *saved;
+    if (!forward->saved || !take_address(CALL(bound.storage_data_ptr, forward->saved), &saved))
+        return false;
+    forward->args.x = as_input(&call->x);
+    forward->args.y = as_output(&forward->y);
+    forward->args.saved = place_saved(call, saved);
+    call->fusion.residual = as_input(&forward->residual);
+    return true;
+}
+
+static syncbn_status run_forward(syncbn_group *group, const void *arguments)
+{
+    const struct forward *forward = arguments;
+    const struct call *call = &forward->call;
+    if (forward->recomputes)
+        return bound.recompute(&call->layer, &call->batch, &forward->args, &call->fusion);
+    return bound.forward(group, &call->layer, &call->batch, &forward->args, &call->fusion);
+}
+
+static bool note_pending(PyObject *link, PyObject *saved)
+{
+    PyObject *pending = PyObject_GetAttr(link, names.pending);
+    PyObject *reference = pending ? PyWeakref_NewRef(saved, NULL) : NULL;
+    bool noted = reference && take_nothing(CALL(bound.deque_append, pending, reference));
+    Py_XDECREF(pending);
+    Py_XDECREF(reference);
+    return noted;
+}
+
+static bool borrow(PyObject *object, PyObject *name, PyObject **field)
+{
+    *field = PyObject_GetAttr(object, name);
+    return take_nothing(*field);
+}
+
+bool read_call(PyObject *call, PyObject *fields[FIELDS])
+{
+    PyObject *const keys[FIELDS] = {[X] = names.x,
+                                    [WEIGHT] = names.weight,
+                                    [BIAS] = names.bias,
+                                    [RESIDUAL] = names.residual,
+                                    [MEAN] = names.running,
+                                    [LINK] = names.link,
+                                    [ACTIVATION] = names.activation,
+                                    [EPS] = names.eps,
+                                    [MOMENTUM] = names.momentum,
+                                    [MASK] = names.mask};
+    for (int i = 0; i < FIELDS; i++)
+        if (keys[i] && !borrow(call, keys[i], &fields[i]))
+            return false;
+    return unpack(fields[MEAN], &fields[MEAN], 3);
+}
+
+PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward, PyObject *earlier,
+                        PyObject *coefficients)
+{
+    struct forward forward = {.args.wants_backward = wants_backward};
+    struct call *call = &forward.call;
+    PyObject *link = fields[LINK];
+
+    bool ready =
+        begin_call(call, fields[X], &fields[WEIGHT], fields[ACTIVATION]) &&
+        read_running(channels_of(call), &fields[MEAN], &call->layer) &&
+        read_number(fields[EPS], &call->layer.eps) &&
+        read_momentum(fields[MOMENTUM], &call->layer) &&
+        read_like(&call->x, "z", fields[RESIDUAL], &forward.residual) &&
+        add_mask(call, fields[MASK]) && add_earlier(&forward, earlier) &&
+        add_coefficients(call, coefficients) &&
+        take_bool(PyObject_GetAttr(link, names.run_skipping), &call->fusion.ignores_empty) &&
+        make_outputs(&forward, link) && take_name(call, PyObject_GetAttr(link, names.name));
+    bool done =
+        (ready || refuse(link)) &&
+        call_layer(link, "forward", call->x.device, call->batch.stream, run_forward, &forward) &&
+        (forward.recomputes || note_pending(link, forward.saved)) &&
+        (!checkpoint ||
+         take_nothing(CALL_METHOD(checkpoint, names.record, link, fields[X], forward.saved)));
+    PyObject *first = forward.y.object ? forward.y.object : coefficients;
+    PyObject *result = done ? PyTuple_Pack(2, first, forward.saved) : NULL;
+    Py_XDECREF(forward.y.object);
+    Py_XDECREF(forward.saved);
+    Py_XDECREF(call->name);
+    return result;
+}

@@ -1,0 +1,20 @@
+/* The layer's forward call. */
+#pragma once
+
+#include "client/torch/extension/bindings.h"
+
+/* What a Call holds, with its running statistics spread out. The inputs have gradients. */
+enum { X, WEIGHT, BIAS, RESIDUAL, INPUTS };
+enum { MEAN = INPUTS, VARIANCE, BATCHES, LINK, ACTIVATION, EPS, MOMENTUM, MASK, FIELDS };
+
+/* Borrows the fields of a Call. */
+bool read_call(PyObject *call, PyObject *fields[FIELDS]);
+
+/* Returns y and the storage of a Saved. `earlier` and `coefficients` may be None. If not, the
+ * latter is filled, and takes the place of y. */
+PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward, PyObject *earlier,
+                        PyObject *coefficients);
+
+/* This thread's innermost context from checkpoint.py, or None. */
+PyObject *layer_get_checkpoint(PyObject *module, PyObject *nothing);
+PyObject *layer_set_checkpoint(PyObject *module, PyObject *context);
