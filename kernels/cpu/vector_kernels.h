@@ -40,6 +40,26 @@ INLINE struct recipe as_usual(struct recipe recipe, enum sbn_activation_kind kin
     return recipe;
 }
 
+/* The end of a residual block. Its backward transform is a usual one. */
+INLINE bool adds_a_residual(struct recipe recipe, enum sbn_activation_kind kind)
+{
+    if (recipe.activation.kind != kind || recipe.masked)
+        return false;
+    return recipe.backward
+               ? recipe.reduces && kind == SBN_RELU && !recipe.recomputes && recipe.has[SBN_GATED]
+               : recipe.has[SBN_ADDEND];
+}
+
+INLINE struct recipe with_a_residual(struct recipe recipe, enum sbn_activation_kind kind)
+{
+    struct recipe known = as_usual(recipe, kind, false);
+    known.recomputes = false;
+    known.has[SBN_ADDEND] = true;
+    known.has[SBN_GATE] = known.has[SBN_GATED] = recipe.backward;
+    known.has[SBN_FORK] = recipe.has[SBN_FORK];
+    return known;
+}
+
 INLINE void run_pass(enum sbn_dtype dtype, bool reduces, bool backward, const struct sbn_tile *tile)
 {
     const struct sbn_layer *layer = tile->layer;
@@ -71,6 +91,10 @@ INLINE void run_pass(enum sbn_dtype dtype, bool reduces, bool backward, const st
         walk(as_usual(recipe, SBN_IDENTITY, true), tile);
     } else if (is_common && is_usual(recipe, SBN_RELU, false)) {
         walk(as_usual(recipe, SBN_RELU, false), tile);
+    } else if (is_common && adds_a_residual(recipe, SBN_IDENTITY)) {
+        walk(with_a_residual(recipe, SBN_IDENTITY), tile);
+    } else if (is_common && adds_a_residual(recipe, SBN_RELU)) {
+        walk(with_a_residual(recipe, SBN_RELU), tile);
     } else if (sbn_has_exponential(recipe.activation.kind)) {
         /* Their many constants would crowd the registers of the other activations' loop. */
         recipe.activation.has_exponential = true;

@@ -1,5 +1,6 @@
 """Models of different kinds, each with the shape of a small and of a larger batch."""
 
+from functools import partial
 from typing import Callable, NamedTuple
 
 import timm
@@ -88,6 +89,14 @@ MODELS = {
     "s3d": Case(lambda: models.video.s3d().features, (2, 3, 8, 32, 32), (2, 3, 8, 64, 64)),
     "ssdlite": Case(SSDLite, images(128, 3), images(224, 3)),
     "unet": Case(lambda: UNet(3, 16, 4), images(48), images(128)),
+}
+# Of other families, on which the kernels' choices were not made.
+FURTHER_MODELS = {
+    name: Case(partial(timm.create_model, name), images(64), images(160))
+    for name in (
+        "repvgg_a0 mobileone_s0 regnety_004 ghostnet_100 hrnet_w18_small res2net50_48w_2s "
+        "mnasnet_100 dla34 lcnet_100 rexnet_100"
+    ).split()
 }
 SILU_MODELS = "efficientnet_b0", "darknet"
 

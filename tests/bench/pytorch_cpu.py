@@ -13,7 +13,7 @@ import torch
 import pytorch_features as features
 import pytorch_steps as steps
 import ranks
-from models import MODELS, SMALL_MODELS
+from models import FURTHER_MODELS, MODELS, SMALL_MODELS
 from pytorch_delay import delay
 from pytorch_layers import layers
 from pytorch_masks import masks
@@ -24,6 +24,7 @@ ALONE = {tiny: 1, layers: 1, masks: 1}
 WITH_OPTIONS = {
     features.gloo: 2,
     steps.steps: 2,
+    steps.further_steps: 2,
     steps.memory: 2,
     steps.compiled: 2,
     features.join: 2,
@@ -42,7 +43,12 @@ def read_options(parts):
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
-    add("--models", nargs="+", choices=[*MODELS, *SMALL_MODELS], help="the small ones are compiled")
+    add(
+        "--models",
+        nargs="+",
+        choices=[*MODELS, *FURTHER_MODELS, *SMALL_MODELS],
+        help="the small ones are compiled",
+    )
     add("--sizes", nargs="+", choices=steps.SIZES, default=steps.SIZES)
     add("--sides", nargs="+", choices=steps.SIDES, default=steps.SIDES)
     add("--rounds", type=int, default=7)

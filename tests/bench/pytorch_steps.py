@@ -9,7 +9,7 @@ from torch import nn
 
 import baselines
 import syncbn_torch
-from models import MODELS, SILU_MODELS, SMALL_MODELS
+from models import FURTHER_MODELS, MODELS, SILU_MODELS, SMALL_MODELS
 
 PLAIN = "unsynchronized BatchNorm"
 CONVERSIONS = {"fused": {"fuse": True}, "unfused": {}}
@@ -109,6 +109,19 @@ def steps(rank, options):
         ("unfused", "gloo"): Table(f"{work}, not fused", "sums all-reduced over gloo", each=0.5),
     }
     tabulate(tables, time_steps(rank, options, MODELS, lambda model: model))
+
+
+def further_steps(rank, options):
+    options = copy.copy(options)
+    options.sides = [side for side in options.sides if side != "gloo"]
+    work = "Step of a further model"
+    tables = {
+        ("fused", "plain"): Table(f"{work}, fused", PLAIN, mean=0.97),
+        ("unfused", "plain"): Table(f"{work}, not fused", PLAIN, mean=1.02),
+        ("fused", "unfused"): Table(f"{work}, fused", "the same, not fused", each=1),
+        ("floor", "plain"): Table(f"{work} with a bare barrier at each layer", PLAIN),
+    }
+    tabulate(tables, time_steps(rank, options, FURTHER_MODELS, lambda model: model))
 
 
 def compiled(rank, options):

@@ -93,6 +93,8 @@ def test_functional_and_in_place_forms_are_found(rank):
             "return self.relu(x + y)",
             "y.add_(x)\nreturn self.relu(y)",
             "return torch.add(y, x).relu_()",
+            "y = y + x\ny += x\nreturn self.relu(y)",
+            "z = 0\nz += y\nz += x\nreturn self.relu(z + 0)",
         ],
         f"{SUM} and leaky ReLU": ["return f.leaky_relu(y + x, 0.2, True)"],
         f"{SUM} and SiLU": ["return self.silu(y + x)"],

@@ -42,6 +42,7 @@ def random_body(draw, start="x, y, z = x * 1, x.sin(), x.cos()"):
         *("{a} = {b}", "{a} = self.acts[0]({b})", "{a} = self.conv({b})", "{a} = {b}[:]"),
         *("{a} = self.relu_({b})", "f.hardswish({a}, True)", "{a}.add_({b})", "{a} *= 0.5"),
         *("{a} = f.relu6(self.bn({b}) + {c})", "{a} = self.finish({b} + self.other({c}))"),
+        *("{a} = self.bn({b}) + {c} + {a}", "{a} = 0 + {b}", "{a} += 0"),
         *("{a}, {b} = {b}, {a}", "{a} = {b} if self.training else {c}"),
         *("{a} = {b} + self.statistic", "{a} = self.bn({b}); {a} += {c}; {b} = self.relu({a})"),
         *("self.look()", "self.look({a})", "{a} = self.bn({b}); self.look()", "self.fail({a})"),

@@ -76,6 +76,7 @@ static PyMethodDef functions[] = {
     {"choose_kept", node_choose_kept, METH_VARARGS, NULL},
     {"add_node", node_add, METH_VARARGS, NULL},
     {"run_usual_layer", run_usual_layer, METH_VARARGS, NULL},
+    {"run_usual_call", run_usual_call, METH_O, NULL},
     {"run_pass", (PyCFunction)(void (*)(void))run_pass, METH_VARARGS | METH_KEYWORDS, NULL},
     {"node_forward", node_forward, METH_VARARGS, NULL},
     {"make_apply", node_make_apply, METH_O, NULL},

@@ -49,13 +49,12 @@ static bool has_usual_strides(const struct tensor *x)
 }
 
 /* Returns NULL with no exception if the call is not a usual one. */
-static PyObject *run(PyObject *layer, struct node_call *call)
+static PyObject *run(struct node_call *call)
 {
     PyObject **fields = call->fields;
-    bool is_plain, may_skip, is_watched, has_graph;
+    bool may_skip, is_watched, has_graph;
     struct tensor x;
-    if (!take_bool(CALL(bound.has_no_properties, Py_TYPE(layer)), &is_plain) || !is_plain ||
-        !take_bool(PyObject_GetAttr(fields[LINK], names.run_skipping), &may_skip) || may_skip ||
+    if (!take_bool(PyObject_GetAttr(fields[LINK], names.run_skipping), &may_skip) || may_skip ||
         !find_watchers(&is_watched) || is_watched || !read_tensor(fields[X], &x) || !x.object ||
         !has_usual_strides(&x) ||
         !take_bool(PyObject_CallObject(bound.is_grad_enabled, NULL), &has_graph))
@@ -69,6 +68,19 @@ static PyObject *run(PyObject *layer, struct node_call *call)
     return call->wants_backward ? add_node(call, NULL) : NULL;
 }
 
+static PyObject *or_none_if_unusual(PyObject *y)
+{
+    if (!y && PyErr_Occurred() && PyErr_ExceptionMatches(bound.Unfit))
+        PyErr_Clear();
+    return y || PyErr_Occurred() ? y : Py_BuildValue("");
+}
+
+PyObject *run_usual_call(PyObject *module, PyObject *object)
+{
+    struct node_call call = {.dispatch = Py_None};
+    return or_none_if_unusual(read_call(object, call.fields) ? run(&call) : NULL);
+}
+
 PyObject *run_usual_layer(PyObject *module, PyObject *arguments)
 {
     struct node_call call = {.dispatch = Py_None};
@@ -77,16 +89,16 @@ PyObject *run_usual_layer(PyObject *module, PyObject *arguments)
                            &fields[RESIDUAL], &fields[ACTIVATION], &fields[MASK]))
         return NULL;
     PyObject *state = PyObject_GetAttr(layer, names.__dict__);
-    if (state && find_attributes(state, fields)) {
+    bool is_plain;
+    if (state && take_bool(CALL(bound.has_no_properties, Py_TYPE(layer)), &is_plain) && is_plain &&
+        find_attributes(state, fields)) {
         /* Another thread may change the layer while this one waits. */
         for (int i = 0; i < FIELDS; i++)
             Py_INCREF(fields[i]);
-        y = run(layer, &call);
+        y = run(&call);
         for (int i = 0; i < FIELDS; i++)
             Py_DECREF(fields[i]);
     }
     Py_XDECREF(state);
-    if (!y && PyErr_Occurred() && PyErr_ExceptionMatches(bound.Unfit))
-        PyErr_Clear();
-    return y || PyErr_Occurred() ? y : Py_BuildValue("");
+    return or_none_if_unusual(y);
 }

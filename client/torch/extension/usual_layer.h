@@ -6,3 +6,4 @@
 
 /* extension.pyi gives the arguments and the result. */
 PyObject *run_usual_layer(PyObject *module, PyObject *arguments);
+PyObject *run_usual_call(PyObject *module, PyObject *object);

@@ -45,10 +45,14 @@ _has_key = _DIRECT_CALLS.find(
     "torch._C:_dispatch_tls_is_dispatch_key_included",
     lambda has: _answers(lambda: has("PreDispatch")),
 )
+# Its name will do, but takes microseconds to look up.
+_PRE_DISPATCH = find(
+    "torch._C:DispatchKey.PreDispatch", lambda key: _answers(lambda: _has_key(key))
+)
 
 
 def _traces_before_dispatch() -> bool:
-    return _has_key is not None and _has_key("PreDispatch")
+    return _has_key is not None and _has_key(_PRE_DISPATCH or "PreDispatch")
 
 
 # For the extension, to which a dual level of 0 means that something is always watching.

@@ -1,6 +1,6 @@
 """Runs a forward that rewrite.py has rewritten, with each norm deferred until its use is known.
 
-A deferred norm takes an addition and then an activation into one call of the library. Before
+A deferred norm takes additions and then an activation into one call of the library. Before
 anything else happens it runs as it stands, and its output replaces it in every variable. So at most
 one is pending, the model's code never sees it, and the ranks keep one order of exchanges even if
 they differ in what they fuse. Nothing is remembered from one step to the next, so nothing can go
@@ -168,9 +168,12 @@ class Pass:
 
     def take_addition(self, left: object, right: object, works_in_place: bool) -> Any:
         norm = self.pending
-        if norm is None or norm.residual is not None or (norm is left) == (norm is right):
+        if norm is None or (norm is left) == (norm is right):
             return NotImplemented
         residual = _settle(right if norm is left else left)
+        # A sum of branches often starts from 0.
+        if type(residual) is int and residual == 0 and norm.references == 1:
+            return norm
         if type(residual) is not Tensor or not are_alike(norm.x, residual):
             return NotImplemented
         is_private = residual is self.private
@@ -186,6 +189,8 @@ class Pass:
             norm.x.stride() == residual.stride() and layout.is_kept(residual)
         ):
             return NotImplemented
+        if norm.residual is not None:
+            residual, is_private = norm.residual + residual, True
         norm.residual, norm.owns_residual, self.private = residual, is_private, None
         return norm
 

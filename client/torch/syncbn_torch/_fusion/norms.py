@@ -69,7 +69,7 @@ def _defer_batch_norm(function: object, pass_: Pass, args: Any, kwargs: Any) -> 
         layer: Layer, _x: Tensor, residual: Tensor | None, activation: Activation
     ) -> Tensor:
         call.residual, call.activation = residual, activation
-        return catcher.unwatched(route.run, layer, call)
+        return catcher.unwatched(route.run_call, layer, call)
 
     return pass_.defer(normalize, catcher.layer, x) if call.training is True else NotImplemented
 

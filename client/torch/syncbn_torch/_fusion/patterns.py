@@ -61,6 +61,12 @@ def _activate_module(
     return handler(pass_, args[1:], {option: getattr(module, option) for option in options})
 
 
+def _pass_on(pass_: Pass, args: Any, kwargs: Any) -> object:
+    """It spares following nn.Identity."""
+    is_pending = len(args) == 2 and args[1] is pass_.pending and not kwargs
+    return args[1] if is_pending else NotImplemented
+
+
 def _add(works_in_place: bool, pass_: Pass, args: Any, kwargs: Any) -> object:
     if kwargs or len(args) != 2:
         return NotImplemented
@@ -103,3 +109,6 @@ def register() -> None:
         forward = kind.forward
         if is_pytorchs(forward) and forward.__code__.co_names == ("F", name, *options):
             handle(forward, partial(_activate_module, kind, forward.__globals__, name, options))
+    forward = nn.Identity.forward
+    if is_pytorchs(forward) and not forward.__code__.co_names:
+        handle(forward, _pass_on)

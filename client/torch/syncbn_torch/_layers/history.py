@@ -25,12 +25,16 @@ def _is_elementwise(name: str) -> bool:
     return name in _COPIES or any(torch.Tag.pointwise in each.tags for each in overloads)
 
 
+def _name_of(function: object) -> str:
+    return getattr(function, "__name__", "")
+
+
 class History:
     def __init__(self, layer: Layer, input: object) -> None:
         self.layer, self.input = layer, input
-        self.has_reshaped = self.has_transposed = False
-        # Until it normalizes: each function's name, its arguments and its result.
-        self.operations: list[tuple[str, tuple[object, ...], object]] | None = []
+        self.functions: list[object] = []
+        # Until it normalizes: each function, its arguments and its result.
+        self.operations: list[tuple[object, tuple[object, ...], object]] | None = []
 
     @property
     def has_normalized(self) -> bool:
@@ -39,12 +43,13 @@ class History:
     def note_norm(self) -> None:
         self.operations = None
 
-    def note(self, function: object, arguments: tuple[object, ...], result: object) -> None:
-        name = getattr(function, "__name__", "")
-        self.has_reshaped |= name in _RESHAPES
-        self.has_transposed |= name in _TRANSPOSES
+    def note(self, function: object, args: Any, kwargs: dict[str, object], result: object) -> None:
+        self.functions.append(function)
         if self.operations is not None:
-            self.operations.append((name, arguments, result))
+            self.operations.append((function, (*args, *kwargs.values()), result))
+
+    def _has_called(self, names: frozenset[str]) -> bool:
+        return any(_name_of(function) in names for function in self.functions)
 
     def has_looked_at_empty_input(self) -> bool:
         """Then it may have taken another course than the ranks that have images."""
@@ -59,9 +64,9 @@ class History:
         def is_apart(value: object) -> bool:
             return isinstance(value, nn.Parameter) or any(value is each for each in apart)
 
-        for name, given, made in self.operations or ():
+        for function, given, made in self.operations or ():
             operands = [each for each in given if isinstance(each, Tensor)]
-            if _is_elementwise(name) and all(map(is_apart, operands)):
+            if _is_elementwise(_name_of(function)) and all(map(is_apart, operands)):
                 apart.append(made)
             else:
                 apart = [each for each in apart if each is not made]
@@ -73,8 +78,10 @@ class History:
         x, input = call.x, self.input
         if x is input or not isinstance(input, Tensor):
             return False
-        is_one_image = x.shape[0] == 1 and (self.has_reshaped or input.shape[0] > 1)
-        if not (is_one_image or (self.has_transposed and x.shape[:2] == input.shape[1::-1])):
+        is_one_image = x.shape[0] == 1 and (self._has_called(_RESHAPES) or input.shape[0] > 1)
+        if not (
+            is_one_image or (self._has_called(_TRANSPOSES) and x.shape[:2] == input.shape[1::-1])
+        ):
             return False
         own = *self.layer.parameters(), *self.layer.buffers()
         given = call.weight, call.bias, call.running.mean

@@ -12,7 +12,7 @@ from syncbn_torch._compat.modules import IS_REPLICA
 from syncbn_torch._errors import BadInput
 from syncbn_torch._groups import support
 from syncbn_torch._links.link import Layer
-from syncbn_torch._native.extension import run_usual_layer
+from syncbn_torch._native.extension import run_usual_call, run_usual_layer
 from syncbn_torch._ops import checkpoint, layout, local, replicas, synchronized
 from syncbn_torch._ops.activations import IDENTITY, Activation, activate, named
 from syncbn_torch._ops.call import Call, call_of
@@ -54,6 +54,18 @@ def _run_skipping(layer: Layer, call: Call) -> Tensor:
     """What runs before the layer depends on what has been skipped, which no graph can know."""
     assert call.link.run_skipping
     return call.link.run_skipping(layer, call)
+
+
+def run_call(layer: Layer, call: Call) -> Tensor:
+    """As `run`, by the same shortcut as `run_layer`."""
+    link, is_direct = call.link, call.training is True and IS_REPLICA not in layer.__dict__
+    if is_direct and layer.training and not is_dynamo_compiling() and link.is_connected():
+        y = run_usual_call(call)
+        if y is not None:
+            if link.fuses:
+                fusing.note_call(layer, call.x, call.residual, call.activation)
+            return y
+    return run(layer, call)
 
 
 def run_layer(

@@ -52,7 +52,7 @@ class Catcher(TorchFunctionMode):
         if self.is_paused:
             return func(*args, **kwargs)
         if func is functional.batch_norm or func is torch.batch_norm:
-            return route.run(self.layer, self.read(func, args, kwargs))
+            return route.run_call(self.layer, self.read(func, args, kwargs))
         if func in _UNCAUGHT:
             message = f"its forward calls {func.__name__}; call torch.nn.functional.batch_norm"
             raise route.refusal(self.layer, ValueError(message))
@@ -60,7 +60,7 @@ class Catcher(TorchFunctionMode):
         if counts and args[0] is self.layer.num_batches_tracked:
             self.counted = args[0]
         result = func(*args, **kwargs)
-        self.history.note(func, (*args, *kwargs.values()), result)
+        self.history.note(func, args, kwargs, result)
         return result
 
     def read(self, func: object, args: Any, kwargs: dict[str, Any]) -> Call:
