@@ -14,9 +14,11 @@ enum { PREFIX_LENGTH = sizeof PREFIX - 1, LONGEST_NAME = 64 };
 static const struct variable {
     const char *name;
     bool is_switch;
+    const char *third_value;
 } variables[] = {
-    {"SYNCBN_INSTALL", .is_switch = true},
+    {"SYNCBN_INSTALL", .is_switch = true, .third_value = "ddp"},
     {"SYNCBN_FUSE", .is_switch = true},
+    {"SYNCBN_RECOMPUTE", .is_switch = true},
     {.name = "SYNCBN_SOCKET"},
     {.name = "SYNCBN_TIMEOUT"},
     {.name = "SYNCBN_GROUP"},
@@ -127,13 +129,15 @@ static void describe_unknown_names(struct sbn_error *warning)
 }
 
 /* It accepts what the PyTorch package does. */
-static sbn_status check_switch(const char *name)
+static sbn_status check_switch(const struct variable *known)
 {
-    static const char answers[] = "*([[:space:]])?(1|true|yes|on|0|false|no|off)*([[:space:]])";
-    const char *value = sbn_variable(name);
+    const char *value = sbn_variable(known->name), *third = known->third_value;
+    char answers[128];
+    snprintf(answers, sizeof answers,
+             "*([[:space:]])?(1|true|yes|on|0|false|no|off|%s)*([[:space:]])", third ? third : "");
     if (value && fnmatch(answers, value, FNM_EXTMATCH | FNM_CASEFOLD) != 0)
-        return client_fail(SBN_ERR_ARGUMENT, "%s is \"%s\"; it must be 1 or 0", name,
-                           SBN_PRINTABLE(value));
+        return client_fail(SBN_ERR_ARGUMENT, "%s is \"%s\"; it must be 1%s%s or 0", known->name,
+                           SBN_PRINTABLE(value), third ? ", " : "", third ? third : "");
     return SBN_OK;
 }
 
@@ -146,6 +150,6 @@ syncbn_status syncbn_check_variables(char *warning, size_t size)
     sbn_status status = sbn_choose_timeout(0, &(uint64_t){0});
     status = status ? status : sbn_choose_cuda_exchange(&(bool){0});
     for (const struct variable *known = variables; !status && known->name; known++)
-        status = known->is_switch ? check_switch(known->name) : SBN_OK;
+        status = known->is_switch ? check_switch(known) : SBN_OK;
     return sbn_public(status);
 }

@@ -88,7 +88,7 @@ run-broad:
 	    '$(FIXED_LAYOUT) tests/fuzz/run.sh 4 $(BUILT_FUZZERS)' \
 	    -- $(call sim_check,$(call with_words,$(SIM_PARTS))) $(WHEEL_UCX_CHECK) '$(FIXED_LAYOUT) $(THREAD_TEST)' \
 	    $(call sanitized,$(filter-out %-routes,$(WAITING)) $(filter-out $(COMPUTING),$(SIM_TESTS)))
-SIM_TORCH_CHECKS = $(call sim_check,torch-own training torch-cuda,$(BROAD)) $(call sim_check,torch-cuda,CUDA_SIM_DEVICES=1)
+SIM_TORCH_CHECKS = $(call sim_check,torch-own training torch-cuda selftest,$(BROAD)) $(call sim_check,torch-cuda,CUDA_SIM_DEVICES=1)
 
 # The programs that ask the library about CUDA.
 CUDA_ASKERS := $(addprefix $(BUILD)/tests/system-,arguments doctor exchange syncbnctl)

@@ -16,12 +16,24 @@ _ANSWERS = {
 }
 
 
-def read_switch(variable: str) -> bool:
-    answer = _ANSWERS.get(os.environ.get(variable, "").strip().lower())
+def _read(variable: str) -> str:
+    return os.environ.get(variable, "").strip().lower()
+
+
+def read_switch(variable: str, choices: str = "1 or 0") -> bool:
+    answer = _ANSWERS.get(_read(variable))
     if answer is None:
-        message = f'{variable} is "{os.environ[variable]}"; it must be 1 or 0'
+        message = f'{variable} is "{os.environ[variable]}"; it must be {choices}'
         raise ValueError(message)
     return answer
+
+
+def installs_for_ddp() -> bool:
+    return _read("SYNCBN_INSTALL") == "ddp"
+
+
+def installs() -> bool:
+    return installs_for_ddp() or read_switch("SYNCBN_INSTALL", "1, ddp or 0")
 
 
 class _AfterTorch:
@@ -44,12 +56,12 @@ class _AfterTorch:
                 import _syncbn_environment
 
                 # PyTorch cannot be loaded twice, so any refusal comes first.
-                installs = read_switch("SYNCBN_INSTALL")
-                if installs:
+                is_on = installs()
+                if is_on:
                     # Frameworks would take an ImportError to mean that PyTorch is missing.
                     _syncbn_environment.require_gil(RuntimeError, ", or unset SYNCBN_INSTALL")
                 load(module)
-                if installs:
+                if is_on:
                     importlib.import_module("syncbn_torch")
                 else:
                     # A package that cannot load must not stop a program that does not use it.

@@ -38,7 +38,7 @@ struct Inputs {
             gate = walk.load(SBN_GATE, spot);
     }
 
-    // It is loaded apart from the others, so that it holds no registers while a block waits.
+    // At once, since there are no registers for a fourth input.
     __device__ void add_fork(const typename W::Values &fork)
     {
         Real sums[W::kLanes];
@@ -110,17 +110,19 @@ template <int kPacks, bool kBackward, typename W, typename Prepare, typename Use
 __device__ inline bool for_each_input(W &walk, Prepare prepare, Use use, EndBatch end_batch)
 {
     Inputs<W, kBackward> batch[kPacks];
-    auto load = [&] { for_each_lane<kPacks>([&](int i) { batch[i].load(walk); }); };
-    load();
-    if (!prepare())
-        return false;
-#pragma unroll 1
-    while (true) {
+    auto load = [&] {
+        for_each_lane<kPacks>([&](int i) { batch[i].load(walk); });
         if (kBackward && walk.has(SBN_FORK)) {
             typename W::Values forks[kPacks];
             for_each_lane<kPacks>([&](int i) { forks[i] = walk.load(SBN_FORK, batch[i].spot); });
             for_each_lane<kPacks>([&](int i) { batch[i].add_fork(forks[i]); });
         }
+    };
+    load();
+    if (!prepare())
+        return false;
+#pragma unroll 1
+    while (true) {
         if (walk.is_masked()) {
             for_each_lane<kPacks>([&](int i) { walk.apply_mask(batch[i].spot); });
             for_each_lane<kPacks>([&](int i) { batch[i].clear_padding(); });

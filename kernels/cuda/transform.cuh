@@ -115,6 +115,16 @@ __device__ inline bool transform(const sbn_cuda_call &call, const Tile &tile, W 
     const sbn_layer &layer = call.layer;
     Affine<Real> forward[W::kSlots], backward[W::kSlots];
     Real gains[W::kSlots];
+    // Backward in fp64 has no registers in which to keep these from pack to pack.
+    constexpr bool kReloads = kBackward && sizeof(Real) == 8;
+    auto load_columns = [&] {
+        for_each_lane<W::kSlots>([&](int slot) {
+            const Column<Real> &column = columns[walk.column_of(slot)];
+            forward[slot] = column.forward;
+            backward[slot] = {column.forward.center, column.scale, column.offset};
+            gains[slot] = column.gain;
+        });
+    };
     // Each column's fp64 arithmetic is done once, and shared.
     auto prepare = [&] {
         const bool has_column = (int)threadIdx.x < call.plan.tile_columns;
@@ -128,15 +138,13 @@ __device__ inline bool transform(const sbn_cuda_call &call, const Tile &tile, W 
             SBN_WITH_KNOWN_TYPES(work_out_column<kBackward>, &layer, reply, channel, values,
                                  columns[threadIdx.x]);
         __syncthreads();
-        for_each_lane<W::kSlots>([&](int slot) {
-            const Column<Real> &column = columns[walk.column_of(slot)];
-            forward[slot] = column.forward;
-            backward[slot] = {column.forward.center, column.scale, column.offset};
-            gains[slot] = column.gain;
-        });
+        if (!kReloads)
+            load_columns();
         return true;
     };
     auto use = [&](const Inputs<W, kBackward> &inputs) {
+        if (kReloads)
+            load_columns();
         Real results[W::kLanes];
         if constexpr (kBackward) {
             inputs.gated(layer, walk, forward, results);

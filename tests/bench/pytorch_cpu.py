@@ -17,6 +17,7 @@ from models import FURTHER_MODELS, MODELS, SMALL_MODELS
 from pytorch_delay import delay
 from pytorch_layers import layers
 from pytorch_masks import masks
+from pytorch_recompute import recompute
 from pytorch_tiny import tiny
 
 # Each part's number of ranks, unless it starts them itself.
@@ -26,6 +27,7 @@ WITH_OPTIONS = {
     steps.steps: 2,
     steps.further_steps: 2,
     steps.memory: 2,
+    recompute: 2,
     steps.compiled: 2,
     features.join: 2,
     features.subgroups: 4,
@@ -46,7 +48,7 @@ def read_options(parts):
     add(
         "--models",
         nargs="+",
-        choices=[*MODELS, *FURTHER_MODELS, *SMALL_MODELS],
+        choices=[*MODELS, *FURTHER_MODELS, *SMALL_MODELS, "stack"],
         help="the small ones are compiled",
     )
     add("--sizes", nargs="+", choices=steps.SIZES, default=steps.SIZES)

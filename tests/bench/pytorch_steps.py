@@ -140,9 +140,9 @@ def compile_whole(model):
     return torch.compile(model, dynamic=False)
 
 
-def kibibytes_kept(model, x):
+def kibibytes_kept(model, x, warm_ups=WARM_UPS):
     """What the forward pass allocates for tensors and does not free."""
-    for _ in range(WARM_UPS):
+    for _ in range(warm_ups):
         model(x).sum().backward()
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         loss = model(x).sum()

@@ -8,6 +8,7 @@ set -euo pipefail
 LISTED="\
 streams 120 both the exchange inside a stream, graphs and failures, from C
 overlap 60 both the backward pass in two halves
+selftest 120 both syncbn_torch.selftest, with a rank on each GPU or two on the one
 words 120 once the exchange in words, with replies that are half written
 residency 180 once calls in one launch, beside kernels that take most of the GPU
 training 420 both four networks under DDP, against one process
@@ -94,7 +95,7 @@ test_with_the_wheels_library() {
 perform() {
     cd "$here"
     case $part in
-    training | torch-*)
+    selftest | training | torch-*)
         python -c 'import torch; assert torch.cuda.is_available()' ||
             not_run "${PYTHON:-python3} has no PyTorch that can use the GPU"
         ;;
@@ -104,6 +105,10 @@ perform() {
         ;;
     esac
     case $part in
+    selftest)
+        python -m torch.distributed.run --standalone --local-addr=127.0.0.1 \
+            --nproc-per-node=$((gpus < 2 || ${#brief} ? 2 : gpus)) -m syncbn_torch.selftest
+        ;;
     training) pytest "$gpus" tests/torch/test_training.py ;;
     torch-cuda) pytest "$gpus" tests/torch/test_cuda.py ;;
     torch-own)

@@ -192,6 +192,8 @@ def test_the_library_and_the_package_accept_the_same_switches():
             _syncbn_autoinstall.read_switch("SYNCBN_FUSE")
             is_refused = False
         assert bool(_syncbn_environment.check_variables()) == is_refused, value
+    for os.environ["SYNCBN_FUSE"], os.environ["SYNCBN_INSTALL"] in (("", " Ddp"), ("ddp", "")):
+        assert bool(_syncbn_environment.check_variables()) != _syncbn_autoinstall.installs()
 
 
 @on_ranks(2)

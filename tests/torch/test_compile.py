@@ -42,7 +42,7 @@ def test_the_operators_pass_opcheck(rank):
         (None, None, [None] * 3, mask),
     ):
         arguments = x, weight, layer.bias, residual, None, *running, *RELU, 1e-5, None, valid, True
-        arguments = *arguments, True, *identity, syncbn_torch.__version__
+        arguments = *arguments, True, *identity, syncbn_torch.__version__, False
         torch.library.opcheck(operators.batch_norm.default, arguments)
         y, saved, *_ = (each.detach() for each in operators.batch_norm(*arguments))
         kept = x.detach(), y, None if weight is None else weight.detach(), valid, saved

@@ -14,7 +14,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import syncbn_torch
-from oracle import batches, compare_step, small_network
+from blocks import WithActivation as OwnForward
+from blocks import fusions
+from oracle import assert_near, batches, compare_step, small_network
 from ranks import DEVICE, failure_of, on_ranks
 
 
@@ -107,6 +109,50 @@ def test_an_installed_model_compiles_whole(rank):
         compare_step(model, plain, batches([2, 3], 3, 2, 2), call=compiled)
 
 
+@on_ranks(2)
+def test_with_ddp_the_wrapped_layers_are_synchronized_and_their_copies_are_not(rank):
+    plain = small_network().append(OwnForward(4).double())
+    before = DistributedDataParallel(copy.deepcopy(plain))
+    syncbn_torch.install(ddp=True, fuse=True)
+    model, file = copy.deepcopy(plain), io.BytesIO()
+    with (parallel := DistributedDataParallel(model)).no_sync():
+        compare_step(model, copy.deepcopy(plain), batches([2, 3], 3, 2, 2), call=parallel)
+    assert [*map(type, model)] == [*map(type, plain)]
+    assert not isinstance(model[1], syncbn_torch.SyncBatchNorm)
+    assert fusions(model)["5"] == "GELU"
+    torch.save(model, file)
+    assert b"syncbn" not in file.getvalue()
+
+    x = batches([2], 3, 2, 2)[0]
+    unsynchronized = [before.module, copy.deepcopy(model), copy.deepcopy(parallel).module]
+    syncbn_torch.uninstall()
+    for each in [*unsynchronized, model, DistributedDataParallel(plain).module] * rank:
+        assert_near(each(x), plain(x), 1e-12)
+
+
+@on_ranks(4)
+def test_with_ddp_a_layer_takes_its_wrappers_group_unless_it_has_its_own(rank):
+    pair = dist.new_subgroups(2)[0]
+    syncbn_torch.install(ddp=True)
+    own = syncbn_torch.SyncBatchNorm(1, momentum=1), nn.SyncBatchNorm(1, momentum=1)
+    layers = nn.ModuleList([nn.BatchNorm1d(1, momentum=1), *own])
+    for group, mean in ((pair, rank // 2 * 2 + 0.5), (None, 1.5)):
+        DistributedDataParallel(layers, process_group=group)
+        for layer in layers:
+            layer(torch.full((2, 1), float(rank)))
+        assert [layer.running_mean.item() for layer in layers] == [mean, 1.5, 1.5]
+
+
+@on_ranks(2)
+def test_with_ddp_a_layer_that_cannot_be_reached_is_refused(rank):
+    with pytest.raises(TypeError, match="ddp is 'yes'"):
+        syncbn_torch.install(ddp="yes")
+    syncbn_torch.install(ddp=True)
+    model = nn.Sequential(nn.BatchNorm1d(1))
+    model[0].forward = lambda x: x
+    failure_of(lambda: DistributedDataParallel(model), "ARGUMENT", '"0".*forward replaced')
+
+
 def python(program, setting):
     environment = {name: value for name, value in os.environ.items() if name != "SYNCBN_INSTALL"}
     environment.update({} if setting is None else {"SYNCBN_INSTALL": setting})
@@ -135,6 +181,7 @@ def test_the_variable_imports_nothing_that_is_not_needed():
             "syncbn",
         ),
         ("True ", "import syncbn_torch, torch", "syncbn"),
+        (" DDP", "import torch", "syncbn"),
         ("0", "import syncbn_torch, torch", "torch"),
     ],
 )

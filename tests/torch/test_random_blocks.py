@@ -43,6 +43,7 @@ def random_body(draw, start="x, y, z = x * 1, x.sin(), x.cos()"):
         *("{a} = self.relu_({b})", "f.hardswish({a}, True)", "{a}.add_({b})", "{a} *= 0.5"),
         *("{a} = f.relu6(self.bn({b}) + {c})", "{a} = self.finish({b} + self.other({c}))"),
         *("{a} = self.bn({b}) + {c} + {a}", "{a} = 0 + {b}", "{a} += 0"),
+        *("{a} = self.conv(self.silu(self.bn({b})))", "{a} = {b} * {c}.cos()", "{a} = {b}.mT"),
         *("{a}, {b} = {b}, {a}", "{a} = {b} if self.training else {c}"),
         *("{a} = {b} + self.statistic", "{a} = self.bn({b}); {a} += {c}; {b} = self.relu({a})"),
         *("self.look()", "self.look({a})", "{a} = self.bn({b}); self.look()", "self.fail({a})"),
@@ -98,9 +99,11 @@ def twins_of_one_class():
 
 
 @for_seeds
+@pytest.mark.parametrize("recompute", [False, True])
 @on_ranks(2)
-def test_random_blocks_compute_what_they_do_unfused(rank, seeds):
+def test_random_blocks_compute_what_they_do_unfused(rank, seeds, recompute):
     seen, (Block, models) = set(), twins_of_one_class()
+    syncbn_torch.convert_sync_batchnorm(models[0], recompute=recompute)
     syncbn_torch.convert_sync_batchnorm(models[1], fuse=False)
     for seed in seeds:
         body = random_body(random.Random(seed))

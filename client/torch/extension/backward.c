@@ -25,21 +25,6 @@ static bool check_parameter_dtype(syncbn_layer *layer, PyObject *dtype)
     return true;
 }
 
-static bool read_saved(struct backward *backward, PyObject *saved)
-{
-    void *data;
-    int64_t size;
-    if (!take_address(CALL(bound.storage_data_ptr, saved), &data) ||
-        !take_int(CALL(bound.storage_nbytes, saved), &size))
-        return false;
-    if (size == size_of_saved(&backward->call)) {
-        backward->args.saved = place_saved(&backward->call, data);
-        return true;
-    }
-    PyErr_SetString(bound.Unfit, "its statistics have come back with another size");
-    return false;
-}
-
 static bool make_gradients(struct backward *backward, const struct backward_call *given)
 {
     PyObject *x = given->kept[KEPT_X], *weight = given->kept[KEPT_WEIGHT], *wanted = given->wanted;
@@ -166,8 +151,8 @@ PyObject *layer_backward(const struct backward_call *given)
                  read_like(&call->x, "the gradient", given->other_grad_y, &backward.other_grad_y) &&
                  read_like(&call->x, "what was saved with it", kept[KEPT_GATE], &backward.gate) &&
                  add_mask(call, kept[KEPT_MASK]) && add_coefficients(call, given->coefficients) &&
-                 read_saved(&backward, given->saved) && make_gradients(&backward, given) &&
-                 place_tensors(&backward) &&
+                 (backward.args.saved = read_saved(call, given->saved)) &&
+                 make_gradients(&backward, given) && place_tensors(&backward) &&
                  take_name(call, CALL_METHOD(given->link, names.name_for_backward, given->saved));
     PyObject *last = ready || refuse(given->link) ? run(given, &backward) : NULL;
     struct tensor *made = backward.made;

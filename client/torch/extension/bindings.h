@@ -28,7 +28,7 @@
     F(shape) F(dtype) F(device) F(untyped_storage) \
     F(is_cpu) F(is_cuda) F(_is_profiler_enabled) F(_current_level) \
     F(group) F(name) F(encoded) F(pending) F(name_for_backward) F(recall) F(record) \
-    F(run_skipping) F(refusal) F(watch_gpu) \
+    F(run_skipping) F(observer) F(refusal) F(watch_gpu) \
     F(lock) F(handle) F(value) F(was_captured) F(is_on_gpu) \
     F(requires_grad) F(save_for_backward) F(saved_tensors) F(needs_input_grad) F(notes) \
     F(__dict__) F(_parameters) F(_buffers) F(_syncbn) F(_is_replica) F(track_running_stats) \

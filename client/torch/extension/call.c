@@ -59,3 +59,16 @@ bool take_name(struct call *call, PyObject *name)
     call->layer.name = call->name ? PyBytes_AsString(call->name) : NULL;
     return call->layer.name != NULL;
 }
+
+double *read_saved(struct call *call, PyObject *saved)
+{
+    void *data;
+    int64_t size;
+    if (!take_address(CALL(bound.storage_data_ptr, saved), &data) ||
+        !take_int(CALL(bound.storage_nbytes, saved), &size))
+        return NULL;
+    if (data && size == size_of_saved(call))
+        return place_saved(call, data);
+    PyErr_SetString(bound.Unfit, "its statistics have come back with another size");
+    return NULL;
+}

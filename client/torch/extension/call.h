@@ -65,3 +65,6 @@ bool add_coefficients(struct call *call, PyObject *coefficients);
 
 /* Takes over `name`, a Name. */
 bool take_name(struct call *call, PyObject *name);
+
+/* Of the storage that forward has made. The call has its mask already. */
+double *read_saved(struct call *call, PyObject *saved);

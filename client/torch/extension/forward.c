@@ -179,3 +179,23 @@ PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward, PyO
     Py_XDECREF(call->name);
     return result;
 }
+
+PyObject *layer_recompute(PyObject *module, PyObject *arguments)
+{
+    struct forward forward = {.recomputes = true};
+    struct call *call = &forward.call;
+    PyObject *link, *x, *mask, *activation;
+    if (!PyArg_UnpackTuple(arguments, "recompute", 5, 5, &link, &x, &mask, &forward.saved,
+                           &activation))
+        return NULL;
+    bool ready = begin_call(call, x, (PyObject *[]){Py_None, Py_None}, activation) &&
+                 add_mask(call, mask) && (forward.args.saved = read_saved(call, forward.saved)) &&
+                 make_like(x, &forward.y) && take_name(call, PyObject_GetAttr(link, names.name));
+    forward.args.x = as_input(&call->x);
+    forward.args.y = as_output(&forward.y);
+    if (!ready ||
+        !call_layer(link, "recompute", call->x.device, call->batch.stream, run_forward, &forward))
+        Py_CLEAR(forward.y.object);
+    Py_XDECREF(call->name);
+    return forward.y.object;
+}

@@ -18,3 +18,6 @@ PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward, PyO
 /* This thread's innermost context from checkpoint.py, or None. */
 PyObject *layer_get_checkpoint(PyObject *module, PyObject *nothing);
 PyObject *layer_set_checkpoint(PyObject *module, PyObject *context);
+
+/* extension.pyi gives its arguments. */
+PyObject *layer_recompute(PyObject *module, PyObject *arguments);

@@ -67,6 +67,7 @@ static PyMethodDef functions[] = {
     {"bind", (PyCFunction)(void (*)(void))bind_objects, METH_VARARGS | METH_KEYWORDS, NULL},
     {"address_of", address_of, METH_O, NULL},
     {"forward", forward, METH_VARARGS, NULL},
+    {"recompute", layer_recompute, METH_VARARGS, NULL},
     {"forward_operator", operator_forward, METH_VARARGS, NULL},
     {"backward_operator", operator_backward, METH_VARARGS, NULL},
     {"get_checkpoint", layer_get_checkpoint, METH_NOARGS, NULL},

@@ -8,7 +8,7 @@
 struct forward {
     PyObject *fallback, *earlier, *x, *weight, *bias, *residual, *anchor, *mean, *variance,
         *batches, *activation, *negative_slope, *eps, *momentum, *mask, *wants_backward,
-        *transforms, *key, *token, *version;
+        *transforms, *key, *token, *version, *recomputes;
 };
 
 struct backward {

@@ -52,9 +52,10 @@ static bool has_usual_strides(const struct tensor *x)
 static PyObject *run(struct node_call *call)
 {
     PyObject **fields = call->fields;
-    bool may_skip, is_watched, has_graph;
+    bool may_skip, is_observed, is_watched, has_graph;
     struct tensor x;
     if (!take_bool(PyObject_GetAttr(fields[LINK], names.run_skipping), &may_skip) || may_skip ||
+        !take_bool(PyObject_GetAttr(fields[LINK], names.observer), &is_observed) || is_observed ||
         !find_watchers(&is_watched) || is_watched || !read_tensor(fields[X], &x) || !x.object ||
         !has_usual_strides(&x) ||
         !take_bool(PyObject_CallObject(bound.is_grad_enabled, NULL), &has_graph))

@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 import _syncbn_autoinstall
 
+from ._check.check import check
 from ._errors import SyncBNError
 from ._groups.session import daemon_socket, reset
 from ._layers import converters as _converters
@@ -20,6 +21,7 @@ from ._layers.install import install, uninstall
 from ._layers.summary import summary
 from ._ops.checkpoint import checkpoint_contexts
 from ._pickles import unpickle
+from ._uneven.blocks import local
 from ._uneven.join import joinable
 from ._uneven.masks import masked
 from .apex import convert_syncbn_model, create_syncbn_process_group
@@ -41,6 +43,7 @@ __all__ = [
     "SynchronizedBatchNorm2d",
     "SynchronizedBatchNorm3d",
     "__version__",
+    "check",
     "checkpoint_contexts",
     "convert_model",
     "convert_sync_batchnorm",
@@ -49,6 +52,7 @@ __all__ = [
     "daemon_socket",
     "install",
     "joinable",
+    "local",
     "masked",
     "patch_replication_callback",
     "reset",
@@ -63,5 +67,5 @@ __version__ = importlib.metadata.version("syncbn-torch")
 register_module_module_registration_hook(_converters.on_registration)  # type: ignore[arg-type]
 _formats.provide_old_names()
 _syncbn_environment.check_variables()
-if _syncbn_autoinstall.read_switch("SYNCBN_INSTALL"):
-    install()
+if _syncbn_autoinstall.installs():
+    install(ddp=_syncbn_autoinstall.installs_for_ddp())

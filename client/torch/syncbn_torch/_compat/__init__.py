@@ -47,6 +47,12 @@ class Feature:
             _warnings.extend([self._excuse] * self._warns)
         return part
 
+    def warn(self) -> None:
+        """For one that does not warn by itself, once it is asked for."""
+        if not (self.works or self._warns):
+            self._warns = True
+            logger.warning("syncbn: %s", self._excuse)
+
     def require(self) -> None:
         if not self.works:
             raise SyncBNError(self._excuse, "VERSION")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import Feature
 
-MASKED_BLOCKS = Feature("masked() cannot follow a checkpoint's second pass", warns=False)
+BLOCKS = Feature("masked() and local() cannot follow a checkpoint's second pass", warns=False)
 SKIPS = Feature("allow_skips cannot find a model's outputs", warns=False)
 _RANGES = Feature("the profiler shows no ranges for the layers")
 _RESIDUALS = Feature("the gradient of a layer's residual alone makes an exchange too")
@@ -27,8 +27,8 @@ def _takes_the_function(frame: Any) -> bool:
 
 
 # The base of every function's node.
-_Node = MASKED_BLOCKS.find("torch.autograd:Function._backward_cls.__base__", _is_a_node)
-_Frame = MASKED_BLOCKS.find("torch.utils.checkpoint:_CheckpointFrame", _takes_the_function)
+_Node = BLOCKS.find("torch.autograd:Function._backward_cls.__base__", _is_a_node)
+_Frame = BLOCKS.find("torch.utils.checkpoint:_CheckpointFrame", _takes_the_function)
 flatten = SKIPS.find("torch.utils._pytree:tree_flatten", lambda flatten: flatten([[1]])[0] == [1])
 unflatten = SKIPS.find("torch.utils._pytree:tree_unflatten", lambda un: un(*flatten([1])) == [1])
 
@@ -60,7 +60,7 @@ def speed_up(function: Any, make_apply: Callable[[type], object]) -> Callable[..
 
 def carry_into_checkpoints(capture: Callable[[], object], run_with: Callable[..., object]) -> None:
     """For those with use_reentrant=False."""
-    if MASKED_BLOCKS.works:
+    if BLOCKS.works:
         plain_init = _Frame.__init__
 
         def init(frame: object, recompute_fn: object, *args: object, **kwargs: object) -> None:

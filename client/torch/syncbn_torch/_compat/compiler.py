@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from typing import Any, Callable, Iterator, Sequence, TypeVar
+from typing import Any, Callable, ContextManager, Iterator, Sequence, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
@@ -59,17 +59,33 @@ def copy_each(places: Sequence[Tensor], values: Sequence[Tensor], *, at_once: bo
 
 
 @contextlib.contextmanager
-def never_recomputed() -> Iterator[None]:
-    """For operators that are traced in a checkpoint. PyTorch 2.11 fails if one has an effect."""
+def _with_policy(name: str) -> Iterator[None]:
     meta = fx.traceback.get_current_meta()
-    before = meta.get("recompute")
-    if before is not None:
-        meta["recompute"] = checkpoint.CheckpointPolicy.MUST_SAVE
+    before = dict(meta)
+    meta.update(recompute=getattr(checkpoint.CheckpointPolicy, name))
+    meta.setdefault("ac_graph_id", 0)
     try:
         yield
     finally:
-        if before is not None:
-            meta["recompute"] = before
+        meta.clear()
+        meta.update(before)
+
+
+def never_recomputed() -> ContextManager[None]:
+    """For operators that are traced in a checkpoint. PyTorch 2.11 fails if one has an effect."""
+    is_in_a_checkpoint = "recompute" in fx.traceback.get_current_meta()
+    return _with_policy("MUST_SAVE") if is_in_a_checkpoint else contextlib.nullcontext()
+
+
+def always_recomputed() -> ContextManager[None]:
+    return _with_policy("MUST_RECOMPUTE")
+
+
+def eagerly() -> ContextManager[object]:
+    """Compiled code runs as it was written. An old compiler leaves the layers out of its graphs."""
+    if IS_OLD or "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
 
 
 def trace_into(layer: nn.Module) -> None:

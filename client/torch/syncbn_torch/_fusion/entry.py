@@ -9,19 +9,22 @@ from typing import Callable
 from torch import nn
 
 from syncbn_torch import _compat
-from syncbn_torch._compat import calls
+from syncbn_torch._compat import autograd, calls
 from syncbn_torch._layers import subclasses
 from syncbn_torch._links.link import Layer, link_of
 from syncbn_torch._native.extension import is_watched, run_pass
 
-from . import copies, guards, norms, patterns, reasons
+from . import copies, guards, norms, patterns, reasons, recomputation
 from .deferral import Pass, followed
 
 
 def _finish(pass_: Pass, module: nn.Module, result: object) -> object:
     if pass_.pending is not None and result is pass_.pending:
         pass_.decline(reasons.RETURNED if calls.only_calls_forward(module) else reasons.HOOKED)
-    return pass_.real(result)
+    result = pass_.real(result)
+    if recomputation.has_outputs() and autograd.SKIPS.works:
+        recomputation.look_behind(autograd.flatten(result)[0])
+    return result
 
 
 def _forward_in_a_pass(module: nn.Module) -> Callable[..., object]:

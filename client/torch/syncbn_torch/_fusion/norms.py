@@ -45,7 +45,7 @@ def _defer_layer(serves_installed: bool, pass_: Pass, args: Any, kwargs: Any) ->
         return NotImplemented
     layer, x = args[0], pass_.real(args[1])
     link = layer._syncbn
-    if link is None or not (link.is_converted or serves_installed):
+    if link is None or not (serves_installed or link.is_converted or link.is_wrapped):
         return NotImplemented
     catcher = subclasses.catcher_of(layer) if link.has_own_forward else None
     if not _may_defer(layer, x, catcher):

@@ -8,7 +8,7 @@ import json
 import os
 import threading
 import weakref
-from typing import Callable
+from typing import Any, Callable
 
 import torch.distributed as dist
 
@@ -18,7 +18,7 @@ from syncbn_torch._compat import distributed, reducer
 from syncbn_torch._errors import SyncBNError
 from syncbn_torch._native.library import check
 
-from . import collectives, leaving, support, watchdog
+from . import collectives, daemons, leaving, support, watchdog
 from .group import Group
 from .rendezvous import meet
 from .scope import Scope
@@ -73,6 +73,13 @@ def _members(scope: Scope, topic: str, purpose: str) -> StoreGroup:
         )
         raise SyncBNError(message, "STATE")
     return StoreGroup(store, f"{topic}/{scope.name}", ranks.index(rank), len(ranks), timeout)
+
+
+def gather(value: object, merge: Callable[[list[Any]], object], topic: str, purpose: str) -> Any:
+    """What rank 0 makes of every rank's value, through the store and JSON. Two gatherings in a row
+    need different topics."""
+    members = _members(Scope.of(None), topic, purpose)
+    return members.agree(value, lambda values: [[merge(values)]] * len(values), purpose)[0]
 
 
 def _open(scope: Scope, purpose: str) -> Session:
@@ -197,3 +204,9 @@ distributed.after_destroying(_end_destroyed)
 def daemon_socket() -> str | None:
     """This rank's daemon, for `syncbnctl --socket`. None before the first exchange."""
     return next((session.group.socket for session in _sessions.values()), None)
+
+
+def daemon_is_private() -> bool:
+    """Whether this job has started it."""
+    socket = daemon_socket()
+    return socket is not None and socket != daemons.service_socket()

@@ -81,30 +81,40 @@ def revert_layer(layer: Layer) -> None:
     if plain is not kind:
         _change_class(layer, plain)
     if issubclass(plain, WithOptions):
-        fusing.allow(linking.attach(layer, ALONE, is_converted=True), fuse=False)
+        fusing.allow(linking.attach(layer, ALONE, is_converted=True), fusing.OFF)
     else:
         linking.detach(layer)
         linking.attach_if_installed(layer)
 
 
-def convert(module: M, process_group: object, channel_last: bool, fuse: bool | None = None) -> M:
-    support.require_build()
-    check_variables()
-    scope = None if process_group is None else Scope.of(process_group)
-    fuse = fusing.choose(fuse)
+def refuse_unreachable(module: nn.Module, *, channel_last: bool, advice: str) -> None:
     for path, part in module.named_modules():
         problem = _find_unreachable(part, channel_last)
         if problem:
             name = f'"{path}"' if path else "the model"
-            message = f"{name} ({type(part).__name__}) {problem}; convert before that is done"
+            message = f"{name} ({type(part).__name__}) {problem}; {advice}"
             raise SyncBNError(message)
+
+
+def convert(
+    module: M,
+    process_group: object,
+    channel_last: bool,
+    fuse: bool | None = None,
+    recompute: bool | None = None,
+) -> M:
+    support.require_build()
+    check_variables()
+    scope = None if process_group is None else Scope.of(process_group)
+    choice = fusing.choose(fuse, recompute)
+    refuse_unreachable(module, channel_last=channel_last, advice="convert before that is done")
     for part in module.modules():
         models.record(part)
         if isinstance(part, BatchNormBase):
             link = convert_layer(part, scope)
             part.__dict__["_syncbn_channel_last"] |= channel_last
-            if fuse is not None:
-                fusing.allow(link, fuse=fuse)
+            if choice != fusing.UNCHANGED:
+                fusing.allow(link, choice)
     give_paths(module)
     fusing.prepare(module)
     return module
@@ -115,6 +125,7 @@ def convert_sync_batchnorm(
     process_group: Any = None,
     *,
     fuse: bool | None = None,
+    recompute: bool | None = None,
     allow_skips: bool | None = None,
 ) -> M:
     """Makes every batch-norm layer in `module` synchronized, in place, and returns `module`.
@@ -126,13 +137,14 @@ def convert_sync_batchnorm(
     With `fuse=True`, each layer also does the addition and the activation that follow it, where
     that computes the same. None leaves that as it was, unless `SYNCBN_FUSE=1` is set.
 
+    `recompute=True`, or `SYNCBN_RECOMPUTE=1`, implies fusion. A layer's output is then not kept for
+    the backward pass, but made again from the layer's input.
+
     With `allow_skips=True`, ranks may run different layers in one call of `module`. A rank counts
     as an empty batch in those that it skips. None leaves that as it was.
     """
-    if allow_skips is not None and not isinstance(allow_skips, bool):
-        message = f"allow_skips is {allow_skips!r}; it must be True, False or None"
-        raise TypeError(message)
-    convert(module, process_group, channel_last=False, fuse=fuse)
+    fusing.check_option("allow_skips", allow_skips)
+    convert(module, process_group, channel_last=False, fuse=fuse, recompute=recompute)
     if allow_skips is not None:
         (skips.allow if allow_skips else skips.forbid)(module)
     return module

@@ -31,7 +31,7 @@ def upgrade(layer: nn.Module, state: dict[str, object]) -> dict[str, object]:
         state[LINK] = Link(ALONE)
     link = state.get(LINK)
     if state.pop(_FUSION, None) and isinstance(link, Link):
-        fusing.allow(link, fuse=True)
+        fusing.allow(link, fusing.Choice(fuse=True))
     return state
 
 

@@ -39,7 +39,10 @@ class OfBatchNorm:
     ) -> Tensor:
         if not torch.jit.is_scripting():
             # An installed subclass that calls this one by its name wants local statistics.
-            if self._syncbn is not None and self._syncbn.is_converted:
+            link = self._syncbn
+            if link is not None and (
+                link.is_converted or (link.is_wrapped and _is_for_us(self, input, z, mask))
+            ):
                 return _run(self, input, z, mask)
         elif hasattr(self, "_syncbn_slope"):
             return self._syncbn_run_scripted(input, z, mask)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -23,22 +23,46 @@ def _entry() -> Any:
     return entry
 
 
-def _read_variable() -> bool | None:
-    is_set = os.environ.get("SYNCBN_FUSE", "").strip()
-    return _syncbn_autoinstall.read_switch("SYNCBN_FUSE") if is_set else None
+class Choice(NamedTuple):
+    """None leaves a setting as it is."""
+
+    fuse: bool | None = None
+    recompute: bool | None = None
+
+    def over(self, earlier: Choice) -> Choice:
+        fuse, recompute = (old if new is None else new for new, old in zip(self, earlier))
+        return Choice(fuse, fuse and recompute)
 
 
-def choose(fuse: bool | None) -> bool | None:
-    """None leaves the layers as they are."""
-    if not (fuse is None or isinstance(fuse, bool)):
-        message = f"fuse is {fuse!r}; it must be True, False or None"
+OFF, UNCHANGED = Choice(False, False), Choice()
+
+
+def _read(variable: str) -> bool | None:
+    is_set = os.environ.get(variable, "").strip()
+    return _syncbn_autoinstall.read_switch(variable) if is_set else None
+
+
+def check_option(name: str, value: object) -> None:
+    if not (value is None or isinstance(value, bool)):
+        message = f"{name} is {value!r}; it must be True, False or None"
         raise TypeError(message)
-    return _read_variable() or None if fuse is None else fuse
 
 
-def allow(link: Link, *, fuse: bool) -> None:
-    """SYNCBN_FUSE=0 is for those who cannot edit the script, and so overrides it."""
-    link.fuses, link.fusion = fuse and _read_variable() is not False, Outcome()
+def choose(fuse: bool | None, recompute: bool | None) -> Choice:
+    check_option("fuse", fuse)
+    check_option("recompute", recompute)
+    if recompute and fuse is False:
+        message = "recompute=True needs fusion, and so contradicts fuse=False; leave that out"
+        raise ValueError(message)
+    recompute = _read("SYNCBN_RECOMPUTE") or None if recompute is None else recompute
+    return Choice(recompute or _read("SYNCBN_FUSE") or None if fuse is None else fuse, recompute)
+
+
+def allow(link: Link, choice: Choice) -> None:
+    """A variable of 0 is for those who cannot edit the script, and so overrides it."""
+    fuse, recompute = choice.over(Choice(link.fuses, link.recomputes))
+    link.fuses, link.fusion = bool(fuse) and _read("SYNCBN_FUSE") is not False, Outcome()
+    link.recomputes = bool(link.fuses and recompute) and _read("SYNCBN_RECOMPUTE") is not False
 
 
 def prepare(model: nn.Module) -> None:
@@ -49,7 +73,9 @@ def prepare(model: nn.Module) -> None:
         _entry().prepare(model)
 
 
-def note_call(layer: Layer, x: Tensor, residual: Tensor | None, activation: Activation) -> None:
+def note_call(
+    layer: Layer, x: Tensor, residual: Tensor | None, activation: Activation, y: Tensor
+) -> None:
     """The model of an installed, copied or loaded layer is prepared in its first step."""
     outcome = layer._syncbn.fusion
     if not outcome.is_prepared:
@@ -59,6 +85,8 @@ def note_call(layer: Layer, x: Tensor, residual: Tensor | None, activation: Acti
             prepare(model)
     outcome.adds, outcome.activation = residual is not None, activation.code
     outcome.reason, outcome.expected = outcome.expected or _entry().why_not_deferred(layer, x), ""
+    if layer._syncbn.recomputes:
+        _entry().recomputation.note_output(layer._syncbn, y)
 
 
 def explain(layer: Layer, holders: list[nn.Module]) -> str:

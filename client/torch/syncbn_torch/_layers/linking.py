@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 import weakref
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
@@ -24,7 +25,7 @@ from syncbn_torch._groups import support, watchdog
 from syncbn_torch._groups.scope import Scope
 from syncbn_torch._links import models
 from syncbn_torch._links.link import LINK, Layer, Link, give_paths, link_of
-from syncbn_torch._uneven import buckets, masks
+from syncbn_torch._uneven import blocks, buckets
 
 from . import formats, fusing, subclasses, unused
 from .forward import OfBatchNorm, OfSyncBatchNorm
@@ -36,8 +37,18 @@ linked: weakref.WeakSet[Layer] = weakref.WeakSet()
 _former_links: weakref.WeakKeyDictionary[nn.Module, Link] = weakref.WeakKeyDictionary()
 # Of each class that is patched: the names of the patches, and its own forward.
 _patched: dict[type, tuple[list[str], object]] = {}
-# Set by install(): whether new layers of PyTorch's get a link, and whether that fuses.
-installation = {"links": False, "fuses": False}
+
+
+@dataclass
+class _Installation:
+    """Whether new layers get a link: PyTorch's SyncBatchNorm, and those that are wrapped."""
+
+    links: bool = False
+    wraps: bool = False
+    fusion: fusing.Choice = fusing.OFF
+
+
+installation = _Installation()
 
 
 def has_own_forward(kind: type[nn.Module]) -> bool:
@@ -46,7 +57,7 @@ def has_own_forward(kind: type[nn.Module]) -> bool:
     return kind.forward not in (OfBatchNorm.forward, OfSyncBatchNorm.forward, *unpatched)
 
 
-def attach(layer: Any, scope: Scope, *, is_converted: bool) -> Link:
+def attach(layer: Any, scope: Scope, *, is_converted: bool, is_wrapped: bool = False) -> Link:
     own = layer.__dict__
     if not scope.is_alone:
         unused.stop()
@@ -55,7 +66,7 @@ def attach(layer: Any, scope: Scope, *, is_converted: bool) -> Link:
             support.require_build()
     link = link_of(layer) or _former_links.pop(layer, None) or Link(scope)
     link.move_to(scope)
-    link.is_converted, link.layer = is_converted, weakref.ref(layer)
+    link.is_converted, link.is_wrapped, link.layer = is_converted, is_wrapped, weakref.ref(layer)
     _prepare_class(link, type_before_parametrizations(layer))
     own.update({LINK: link, **{name: own.get(name, unset) for name, unset in _OPTIONS.items()}})
     if is_converted:
@@ -74,7 +85,7 @@ def _without_link(state: dict[str, object]) -> dict[str, object]:
 
 def detach(layer: Layer) -> None:
     link = _former_links[layer] = layer._syncbn
-    fusing.allow(link, fuse=False)
+    fusing.allow(link, fusing.OFF)
     linked.discard(layer)
     for name in layer.__dict__.keys() - _without_link(layer.__dict__).keys():
         del layer.__dict__[name]
@@ -83,18 +94,18 @@ def detach(layer: Layer) -> None:
 
 
 def attach_if_installed(layer: nn.Module) -> None:
-    if installation["links"] and isinstance(layer, nn.SyncBatchNorm) and support.may_install():
+    if installation.links and isinstance(layer, nn.SyncBatchNorm) and support.may_install():
         scope = Scope.of(layer.__dict__.get("process_group") or None)
-        fusing.allow(attach(layer, scope, is_converted=False), fuse=installation["fuses"])
+        fusing.allow(attach(layer, scope, is_converted=False), installation.fusion)
 
 
 def _load_link(
-    scope: Scope, path: str, kind: type[nn.Module], is_converted: bool, fuses: bool
+    scope: Scope, path: str, kind: type[nn.Module], is_converted: bool, *fusion: bool
 ) -> Link:
     """This runs before the layer gets its state, so the patches are there to see that."""
     link = Link(scope, path)
     link.is_converted = is_converted
-    fusing.allow(link, fuse=fuses)
+    fusing.allow(link, fusing.Choice(*fusion))
     _prepare_class(link, kind)
     return link
 
@@ -104,8 +115,9 @@ _pickles.BUILDERS["link"] = _load_link
 
 def _prepare_class(link: Link, kind: type[nn.Module]) -> None:
     patch_base_of(kind)
+    watches = link.is_converted or link.is_wrapped
     # A lazy layer changes its class in its first call.
-    kinds = (kind, getattr(kind, "cls_to_become", None) or kind) if link.is_converted else ()
+    kinds = (kind, getattr(kind, "cls_to_become", None) or kind) if watches else ()
     overriding = [each for each in kinds if has_own_forward(each)]
     for each in overriding:
         subclasses.wrap_forward(each)
@@ -188,6 +200,10 @@ def _make_members(base: Any) -> dict[str, object]:
     }
 
 
+def pytorchs_sync_forward() -> Any:
+    return _patched.get(nn.SyncBatchNorm, ([], nn.SyncBatchNorm.forward))[1]
+
+
 def patch_base_of(kind: type[nn.Module]) -> None:
     base = nn.SyncBatchNorm if issubclass(kind, nn.SyncBatchNorm) else BatchNormBase
     if base not in _patched:
@@ -232,5 +248,5 @@ def _patch_the_rest() -> None:
     torch.fx.Tracer.is_leaf_module = is_leaf_module  # type: ignore[method-assign]
     distributed.exempt_from_ddps_check(_unlinked_parts)
     modules.mark_all_replicas()
-    masks.follow_checkpoints()
+    blocks.follow_checkpoints()
     buckets.keep_in_order()

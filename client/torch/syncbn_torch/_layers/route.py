@@ -16,13 +16,15 @@ from syncbn_torch._native.extension import run_usual_call, run_usual_layer
 from syncbn_torch._ops import checkpoint, layout, local, replicas, synchronized
 from syncbn_torch._ops.activations import IDENTITY, Activation, activate, named
 from syncbn_torch._ops.call import Call, call_of
-from syncbn_torch._uneven import masks
+from syncbn_torch._uneven import blocks, masks
 
 from . import fusing
 
 
 def synchronizes(layer: Layer) -> bool:
     link = layer._syncbn
+    if blocks.are_used and blocks.is_local():
+        return False
     return layer.training and (
         (not is_dynamo_compiling() and link.is_connected())
         or (IS_REPLICA in layer.__dict__ and not link.scope.is_alone)
@@ -42,11 +44,20 @@ def run(layer: Layer, call: Call) -> Tensor:
         return replicas.run(layer.__dict__.get(replicas.PLACE), call)
     if not support.serves(call.x):
         raise refusal(layer, support.wrong_device(call.x))
+    y = synchronized.run(call) if call.link.run_skipping is None else _run_skipping(layer, call)
     if not is_dynamo_compiling() and call.link.fuses:
-        fusing.note_call(layer, call.x, call.residual, call.activation)
-    if call.link.run_skipping is not None:
-        return _run_skipping(layer, call)
-    return synchronized.run(call)
+        fusing.note_call(layer, call.x, call.residual, call.activation, y)
+    return y
+
+
+def _may_take_the_shortcut(layer: Layer) -> bool:
+    """The extension knows when `run` would come straight back to it."""
+    return (
+        layer.training
+        and not is_dynamo_compiling()
+        and layer._syncbn.is_connected()
+        and not (blocks.are_used and blocks.is_local())
+    )
 
 
 @compiler.disable
@@ -58,14 +69,13 @@ def _run_skipping(layer: Layer, call: Call) -> Tensor:
 
 def run_call(layer: Layer, call: Call) -> Tensor:
     """As `run`, by the same shortcut as `run_layer`."""
-    link, is_direct = call.link, call.training is True and IS_REPLICA not in layer.__dict__
-    if is_direct and layer.training and not is_dynamo_compiling() and link.is_connected():
-        y = run_usual_call(call)
-        if y is not None:
-            if link.fuses:
-                fusing.note_call(layer, call.x, call.residual, call.activation)
-            return y
-    return run(layer, call)
+    is_direct = call.training is True and IS_REPLICA not in layer.__dict__
+    y = run_usual_call(call) if is_direct and _may_take_the_shortcut(layer) else None
+    if y is None:
+        return run(layer, call)
+    if call.link.fuses:
+        fusing.note_call(layer, call.x, call.residual, call.activation, y)
+    return y
 
 
 def run_layer(
@@ -76,17 +86,15 @@ def run_layer(
     mask: Tensor | None = None,
 ) -> Tensor:
     """With the layer's own tensors and settings."""
-    link = layer._syncbn
     try:
         layer._check_input_dim(x)  # type: ignore[no-untyped-call]
     except ValueError as error:
         raise refusal(layer, error) from None
-    # The extension knows when `run` would come straight back to it, and then spares the Call.
-    if layer.training and not is_dynamo_compiling() and link.is_connected():
+    if _may_take_the_shortcut(layer):
         y = run_usual_layer(layer, x, residual, activation, mask)
         if y is not None:
-            if link.fuses:
-                fusing.note_call(layer, x, residual, activation)
+            if layer._syncbn.fuses:
+                fusing.note_call(layer, x, residual, activation, y)
             return y
     call = call_of(layer, x)
     call.residual, call.activation, call.mask = residual, activation, mask
@@ -97,7 +105,7 @@ def run_forward(layer: Layer, x: Tensor, z: Tensor | None, mask: Tensor | None) 
     """With the layer's options, and any block's mask."""
     channel_last, name = layer._syncbn_channel_last, layer._syncbn_activation
     activation = named(name, layer._syncbn_slope) if name else IDENTITY
-    if z is None and mask is None and not (channel_last or masks.has_blocks):
+    if z is None and mask is None and not (channel_last or blocks.are_used):
         return run_layer(layer, x, None, activation)
     is_one_call = z is None or are_alike(x, z)
     if channel_last and x.dim() > 1:
@@ -136,7 +144,7 @@ def refusal(layer: Layer, error: ValueError) -> Exception:
 
 def offered_masks(layer: Layer) -> tuple[Tensor, ...]:
     """Those of the `masked` block that the layer is in."""
-    if not masks.has_blocks or layer._syncbn.scope.is_alone:
+    if not blocks.are_used or layer._syncbn.scope.is_alone:
         return ()
     return masks.find_masks(_name_of(layer) if IS_REPLICA in layer.__dict__ else None)
 

@@ -72,10 +72,24 @@ def _describe_fusion(model: nn.Module) -> list[str]:
     ]
 
 
+def _describe_recomputation(model: nn.Module) -> list[str]:
+    found = ((path or "the model", link_of(part)) for path, part in model.named_modules())
+    links = {path: link for path, link in found if link and link.recomputes}
+    has_run = [path for path, link in links.items() if link.fusion.activation is not None]
+    paths = [path for path in has_run if links[path].fusion.is_recomputed]
+    others = [path for path in has_run if not links[path].fusion.is_recomputed]
+    why = "since it has a residual, has been changed or hooked, or nothing saves it"
+    return [
+        f"The output is {what}: {', '.join(group)}."
+        for what, group in (("recomputed", paths), (f"not recomputed, {why}", others))
+        if group
+    ]
+
+
 def summary(model: nn.Module) -> str:
     """Says how many of the model's layers are synchronized, over which ranks and through which
-    daemon, and what each was fused with in its last training call, or why it was not. It lists the
-    batch-norm layers that are not synchronized, with what to do. It involves no other rank."""
+    daemon, and what each was fused with in its last training call, or why it was not, and whose
+    output is recomputed. It lists the batch-norm layers that are not synchronized, with what to do. It involves no other rank."""
     scopes = [layer._syncbn.scope for _, layer in layers_in(model) if not _why_not(layer)]
     by_name = {scope.name: scope for scope in scopes}
     lines = [
@@ -83,6 +97,7 @@ def summary(model: nn.Module) -> str:
         for name, layers in Counter(scope.name for scope in scopes).items()
     ] or ["No layer is synchronized."]
     lines += _describe_fusion(model)
+    lines += _describe_recomputation(model)
     others: dict[tuple[str, str], list[str]] = {}
     for path, layer in model.named_modules():
         why = _why_not(layer)

@@ -20,7 +20,7 @@ from syncbn_torch._groups import watchdog
 from syncbn_torch._groups.group import Group
 from syncbn_torch._groups.scope import Scope
 from syncbn_torch._groups.session import Session, current_group, session_for
-from syncbn_torch._native.library import library, mention_skips
+from syncbn_torch._native.library import library, add_advice
 
 from . import announcement, models
 from .names import UNNAMED, Name, name_layer
@@ -46,26 +46,30 @@ _by_token: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary(
 
 
 class Link:
-    """The extension reads `group`, `name`, `pending` and `run_skipping`."""
+    """The extension reads `group`, `name`, `pending`, `run_skipping` and `observer`."""
 
     def __init__(self, scope: Scope, path: str = "") -> None:
         # The path is that in the first model which all ranks have converted or wrapped.
         self.scope, self.path = scope, path
         # An installed layer's link is left out of its pickles, and its own forward is not watched.
         self.is_converted = True
+        # But the own forward is watched if the link comes from a DistributedDataParallel.
+        self.is_wrapped = False
         self.layer: Callable[[], nn.Module | None] | None = None
         self.kind: type[nn.Module] = BatchNormBase
         self.has_own_forward = False
-        self.fuses, self.fusion = False, Outcome()
+        self.fuses, self.recomputes, self.fusion = False, False, Outcome()
         # While a model with allow_skips is running, this runs the layer's calls.
         self.run_skipping: Callable[..., Tensor] | None = None
+        # During a check, this runs each synchronized call.
+        self.observer: Callable[..., Tensor] | None = None
         self.session: Session | None = None
         self.token: Tensor | None = None
         self.key = next(_keys)
         _by_key[self.key] = self
 
     def __reduce__(self) -> tuple[object, ...]:
-        fields = self.scope, self.path, self.kind, self.is_converted, self.fuses
+        fields = self.scope, self.path, self.kind, self.is_converted, self.fuses, self.recomputes
         return _pickles.reduce_to("link", *fields)
 
     def move_to(self, scope: Scope) -> None:
@@ -106,7 +110,7 @@ class Link:
         try:
             session = session_for(self.scope, f'layer "{paths[0] or UNNAMED}"')
         except SyncBNError as error:
-            raise mention_skips(error) from None
+            raise add_advice(error) from None
         if forms and layer is not None:
             links = max(map(self._find_alike, models.find_models(layer)), key=len)
             outcomes, fuses = [each.fusion for each in links], any(each.fuses for each in links)
@@ -157,7 +161,7 @@ class Link:
         # On the host every rank learns of it in this very call, so all can go on to the next batch.
         if error.code == "TOO_FEW" and self.session and not self.group.is_on_gpu:
             self.session.has_expired = True
-        return mention_skips(error)
+        return add_advice(error)
 
     def watch_gpu(self) -> None:
         watchdog.watch(self.group)

@@ -6,7 +6,7 @@ FIRST_STEP = "a model that was installed, copied or loaded is fused from its sec
 
 
 class Outcome:
-    __slots__ = ("activation", "adds", "expected", "is_prepared", "reason")
+    __slots__ = ("activation", "adds", "expected", "is_prepared", "is_recomputed", "reason")
 
     def __init__(self) -> None:
         # Whether the modules above the layer run their forward through fusion.
@@ -14,6 +14,8 @@ class Outcome:
         # The activation's code, which is None before the first call.
         self.activation: int | None = None
         self.adds = False
+        # Whether something that would have kept its output makes it again.
+        self.is_recomputed = False
         # Why it had neither, and the same for the call that fusion is about to make.
         self.reason = self.expected = ""
 

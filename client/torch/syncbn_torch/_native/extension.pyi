@@ -18,6 +18,11 @@ def sit_out(group: object, running: tuple[tuple[bytes, Sequence[_Maybe]], ...]) 
 # Returns y, and the doubles of a Saved. It updates the call's running statistics.
 def forward(call: object, wants_backward: bool, /) -> tuple[Tensor, UntypedStorage]: ...
 
+# Makes the y of an earlier call again, with no exchange.
+def recompute(
+    link: object, x: Tensor, mask: _Maybe, saved: UntypedStorage, activation: object, /
+) -> Tensor: ...
+
 # These take the fields of a Forward and of a Backward. In place of raising Unfit, they return
 # fallback(error, fields). The first returns its result and a Saved. It updates the running
 # statistics, or fills them from `earlier`. The second may get the arguments of a

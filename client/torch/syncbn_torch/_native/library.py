@@ -26,10 +26,13 @@ _SKIPS = (
     "If ranks may skip layers, as with LayerDrop or a head with no positives, convert the module "
     "that calls them with allow_skips=True"
 )
+_ALONE = (
+    "A rank that runs the model alone must call eval() first, or do so inside "
+    "`with syncbn_torch.local():`"
+)
 _SAME_LAYERS = (
     f"Every rank must run the same layers, forward and backward, in the same order. {_SKIPS}, and "
-    "give any checkpoint in it context_fn=checkpoint_contexts. A rank that validates alone must "
-    "call eval() first"
+    f"give any checkpoint in it context_fn=checkpoint_contexts. {_ALONE}"
 )
 
 
@@ -90,9 +93,11 @@ def last_error(status: int) -> SyncBNError:
     return kind(f"{text}. {_SAME_LAYERS}" if code == "MISMATCH" else text, code)
 
 
-def mention_skips(error: SyncBNError) -> SyncBNError:
+def add_advice(error: SyncBNError) -> SyncBNError:
     """For a wait in a layer. A rank that has skipped all layers posts nothing to mismatch."""
-    return SyncBNError(f"{error}. {_SKIPS}", error.code) if error.code == "TIMEOUT" else error
+    if error.code != "TIMEOUT":
+        return error
+    return SyncBNError(f"{error}. {_SKIPS}. {_ALONE}", error.code)
 
 
 def check(status: int) -> None:

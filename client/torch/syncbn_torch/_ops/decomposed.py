@@ -12,8 +12,11 @@ import torch
 from torch import Tensor
 
 from syncbn_torch._compat import compiler
+from syncbn_torch._links.link import find_link
+from syncbn_torch._native import extension
 
 from . import operators
+from .activations import Activation
 from .call import clear_padding
 
 
@@ -25,13 +28,34 @@ def _apply(coefficients: Tensor, x: Tensor, mask: Tensor | None, grad_y: Tensor 
     return clear_padding(result, mask).to(x.dtype)
 
 
+def _normalize(
+    x: Tensor,
+    mask: Tensor | None,
+    saved: Tensor,
+    code: int,
+    slope: float,
+    key: int,
+    token: Tensor | None,
+) -> Tensor:
+    """It has no effect, so the compiler may run it again for the backward pass."""
+    link, storage = find_link(key, token), operators.as_storage(saved, x)
+    return extension.recompute(link, x, mask, storage, Activation(code, slope))
+
+
 class _Decomposed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
         given = operators.Forward(*inputs)
+        recomputes = given.recomputes and given.transforms and given.residual is None
         with compiler.never_recomputed():
-            first, *statistics = torch.ops.syncbn.batch_norm(*given)
+            first, *statistics = torch.ops.syncbn.batch_norm(
+                *given._replace(transforms=given.transforms and not recomputes)
+            )
         y = first if given.transforms else _apply(first, given.x, given.mask, None)
+        if recomputes:
+            settings = given.activation, given.negative_slope, given.key, given.token
+            with compiler.always_recomputed():
+                y = torch.ops.syncbn.normalize(given.x, given.mask, statistics[0], *settings)
         output, ctx.transforms = (y, *statistics), given.transforms
         operators.keep(ctx, given, output)
         return output
@@ -50,3 +74,11 @@ class _Decomposed(torch.autograd.Function):
 # The compiler's front end takes an operator as one call, and its back end looks inside this kind.
 operators.library.define(f"decomposed_batch_norm{operators.FORWARD_SCHEMA}")
 operators.library.impl("decomposed_batch_norm", _Decomposed.apply, "CompositeImplicitAutograd")
+operators.library.define(
+    "normalize(Tensor x, Tensor? mask, Tensor saved, int activation, float negative_slope, "
+    "int key, Tensor? token) -> Tensor"
+)
+operators.library.impl("normalize", _normalize, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "syncbn::normalize", lambda x, *_: torch.empty_like(x), lib=operators.library
+)

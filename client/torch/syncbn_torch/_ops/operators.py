@@ -52,6 +52,8 @@ class Forward(NamedTuple):
     token: Tensor | None
     # The compiler's cache would otherwise give this release the graphs of an earlier one.
     version: str
+    # Only decomposed_batch_norm looks at it.
+    recomputes: bool
 
 
 class Backward(NamedTuple):
@@ -76,7 +78,7 @@ FORWARD_ARGUMENTS = (
     "(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? anchor, "
     "Tensor{}? running_mean, Tensor{}? running_var, Tensor{}? batches, int activation, "
     "float negative_slope, float eps, float? momentum, Tensor? mask, bool wants_backward, "
-    "bool transforms, int key, Tensor? token, str version)"
+    "bool transforms, int key, Tensor? token, str version, bool recomputes)"
 )
 FORWARD_SCHEMA = (
     FORWARD_ARGUMENTS.format("", "", "") + " -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
@@ -110,6 +112,13 @@ def _new_coefficients(x: Tensor) -> Tensor:
 
 def as_tensor(saved: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.float64, device=saved.device).set_(saved)
+
+
+def as_storage(saved: Tensor, like: Tensor) -> UntypedStorage:
+    """Its own if it can be, since only that tells which forward call it comes from."""
+    saved = saved.to(like.device, torch.float64).contiguous()
+    is_whole = saved.untyped_storage().nbytes() == saved.nbytes
+    return (saved if is_whole else saved.clone()).untyped_storage()
 
 
 def _connect(key: int, token: Tensor | None) -> Link:
@@ -171,9 +180,7 @@ def split_backward(arguments: Sequence[Any]) -> tuple[Backward, Sequence[Any]]:
 
 def _backward_restored(_error: Exception, arguments: Any) -> tuple[Tensor | None, ...]:
     given, convolution = split_backward(arguments)
-    # Only the same storage tells which forward call it comes from.
-    saved = given.saved.to(given.grad_y.device, torch.float64).contiguous()
-    saved = saved if saved.untyped_storage().nbytes() == saved.nbytes else saved.clone()
+    saved = as_tensor(as_storage(given.saved, given.grad_y))
     given = given._replace(saved=saved, **restore(given)._asdict())
     return extension.backward_operator(partial(_refuse, Backward), *given, *convolution)
 
@@ -265,7 +272,7 @@ def forward(call: Call, wants_backward: bool) -> tuple[Tensor, Tensor]:
     given = Forward(
         *(x, call.weight, call.bias, call.residual, anchor, *to_one_dtype(mean, variance), batches),
         *(*call.activation, call.eps, momentum, as_plain(call.mask), wants_backward),
-        *(not decomposes, key, token, _VERSION),
+        *(not decomposes, key, token, _VERSION, link.recomputes),
     )
     y, saved, *updated = _dispatch(
         link, operators.decomposed_batch_norm if shares_graphs else operators.batch_norm, given

@@ -10,7 +10,7 @@ part in the backward pass, and an output that would need none is made to depend 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -26,6 +26,22 @@ from syncbn_torch._native import extension
 from . import checkpoint, lean, operators  # noqa: F401
 from .activations import IDENTITY, Activation, input_gradient, is_a_relu
 from .call import ANCHOR, Call, Kept, Running, Saved, clear_padding, finish, spread
+
+
+class Notes(NamedTuple):
+    """What a layer's node holds besides its tensors. The extension writes it."""
+
+    link: Link
+    saved: Any  # a storage if the call was direct, and otherwise a tensor
+    activation: Activation
+    eps: float
+    bias: Tensor | None
+    parameter_dtype: torch.dtype
+    is_direct: bool
+
+
+def notes_of(node: Any) -> Notes | None:
+    return Notes(*node.notes) if node is not None and node.name() == "_BatchNormBackward" else None
 
 
 def _needs_the_norm(node: Any) -> bool:
@@ -100,6 +116,11 @@ def _run(call: Call, dispatch: Callable[[Call, bool], tuple[Tensor, Tensor]] | N
 
 def run(call: Call) -> Tensor:
     """The link has just been asked whether it is connected."""
+    observer = call.link.observer
+    return run_unobserved(call) if observer is None else observer(call)
+
+
+def run_unobserved(call: Call) -> Tensor:
     if is_dynamo_compiling():
         return _trace(call)
     link = call.link
@@ -173,4 +194,4 @@ def _through_the_dispatcher(
 
 
 if not operators.KEEPS_ORDER:
-    run = compiler.disable(run)
+    run_unobserved = compiler.disable(run_unobserved)

@@ -21,6 +21,8 @@ from syncbn_torch._links.names import Name
 from syncbn_torch._ops import checkpoint
 from syncbn_torch._ops.sums import add_up
 
+from . import blocks
+
 _END = Name("(the end of the backward pass)")
 # Whether a model with allow_skips has run since the last forward of a DistributedDataParallel.
 _has_skips = False
@@ -45,7 +47,7 @@ def _wait_for_all_ranks(links: list[Link], ranks: list[int]) -> None:
 def _choose(parallel: DistributedDataParallel) -> Callable[[], None] | None:
     global _has_skips
     paths_may_differ, _has_skips = parallel.find_unused_parameters or _has_skips, False
-    if not paths_may_differ:
+    if not paths_may_differ or blocks.is_local():
         return None
     links = (link_of(part) for part in parallel.modules() if part.training)
     by_scope = {link.scope.name: link for link in links if link and link.is_connected()}

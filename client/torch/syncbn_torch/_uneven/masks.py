@@ -1,41 +1,18 @@
-"""Which mask a call of a layer has: its argument, or one from a `masked` block.
-
-A checkpoint runs layers again during the backward pass, when their block may have ended, and on a
-GPU in another thread. So each checkpoint records the masks that it began with, and gets them back.
-"""
+"""Which mask a call of a layer has: its argument, or one from a `masked` block."""
 
 from __future__ import annotations
 
-import functools
-import threading
-from typing import Callable
-
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from syncbn_torch._compat import autograd, compiler
+from syncbn_torch._compat import compiler
 from syncbn_torch._errors import BadInput
 from syncbn_torch._groups import support
 
-
-class _Block:
-    def __init__(self, masks: tuple[Tensor, ...], outer: _Block | None) -> None:
-        self.masks, self.outer = masks, outer
+from . import blocks
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.block: _Block | None = None
-
-
-_thread = _Thread()
-_open: set[_Block] = set()  # of all threads
-# Until a block has been made, a layer need not look for one.
-has_blocks = False
-
-
-class masked:
+class masked(blocks.Block):
     """Inside this block, each layer takes the one of `masks` that fits its input.
 
     A mask fits if it has the input's dimensions without the channels, each with the input's size or
@@ -45,53 +22,10 @@ class masked:
     """
 
     def __init__(self, *masks: Tensor) -> None:
-        global has_blocks
         for mask in masks:
             _check_type(mask)
         support.require_build()
-        _prepare()
-        self.masks, has_blocks = masks, True
-
-    @compiler.disable_if_old
-    def __enter__(self) -> None:
-        _thread.block = _Block(self.masks, _thread.block)
-        if not is_dynamo_compiling():
-            _open.add(_thread.block)
-
-    @compiler.disable_if_old
-    def __exit__(self, *_: object) -> None:
-        block = _thread.block
-        assert block is not None
-        _thread.block = block.outer
-        if not is_dynamo_compiling():
-            _open.discard(block)
-
-
-def _current() -> tuple[Tensor, ...]:
-    return () if _thread.block is None else _thread.block.masks
-
-
-def _run_with(masks: tuple[Tensor, ...], function: Callable[..., object], *args: object) -> object:
-    if not (masks or _current()):
-        return function(*args)
-    with masked(*masks):
-        return function(*args)
-
-
-@functools.lru_cache(maxsize=None)
-def _follow_functions() -> None:
-    autograd.MASKED_BLOCKS.require()
-    autograd.carry_into_functions(_current, _run_with)
-
-
-@compiler.run_while_tracing
-def _prepare() -> None:
-    _follow_functions()
-
-
-def follow_checkpoints() -> None:
-    """This cannot wait for the first block, which may be inside a checkpoint."""
-    autograd.carry_into_checkpoints(_current, _run_with)
+        super().__init__(masks, None)
 
 
 def _check_type(mask: object) -> None:
@@ -104,13 +38,13 @@ def _check_type(mask: object) -> None:
 @compiler.disable_if_old
 def find_masks(replica: str | None) -> tuple[Tensor, ...]:
     """Those of the block that this thread is in. `replica` names the layer, if it is one."""
-    if replica is not None and _thread.block is None and any(block.masks for block in [*_open]):
+    if replica is not None and blocks.are_masks_elsewhere():
         message = (
             f'layer "{replica}": a masked block does not reach the replicas of nn.DataParallel; '
             "pass the mask to the model, and enter the block in its forward"
         )
         raise BadInput(message)
-    return _current()
+    return blocks.current_masks()
 
 
 def _broadcasts(mask: Tensor, shape: tuple[int, ...]) -> bool:

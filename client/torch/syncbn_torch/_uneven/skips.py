@@ -15,6 +15,7 @@ from syncbn_torch._links.link import layers_in
 from syncbn_torch._links.models import unwrap
 from syncbn_torch._ops import checkpoint, synchronized
 
+from . import blocks
 from .skipping_call import SkippingCall
 
 _WORLD = Scope.of(None)
@@ -97,6 +98,8 @@ class Hook:
     def __call__(self, model: nn.Module, args: tuple[object, ...], output: object = None) -> object:
         # The compiler traces this, so that eval and a single rank cost no graph break.
         if not (model.training and _WORLD.has_others()):
+            return None
+        if blocks.are_used and blocks.is_local():
             return None
         if self.when == "after":
             return _finish(model, output)
