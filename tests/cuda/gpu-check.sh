@@ -106,7 +106,7 @@ perform() {
     esac
     case $part in
     selftest)
-        python -m torch.distributed.run --standalone --local-addr=127.0.0.1 \
+        GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME='=lo' python -m torch.distributed.run --standalone --local-addr=127.0.0.1 \
             --nproc-per-node=$((gpus < 2 || ${#brief} ? 2 : gpus)) -m syncbn_torch.selftest
         ;;
     training) pytest "$gpus" tests/torch/test_training.py ;;

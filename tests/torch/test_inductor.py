@@ -175,7 +175,8 @@ def test_overlap_changes_no_bit_and_ranks_may_differ_in_it(rank, wrapper):
     def gradients():
         torch.compiler.reset()
         model = syncbn_torch.convert_sync_batchnorm(copy.deepcopy(first))
-        code = run_and_get_code(lambda: wrapped(model, wrapper)(x).sin().sum().backward())[1]
+        call = wrapped(model, wrapper)
+        code = run_and_get_code(lambda: call(x).sin().sum().backward())[1]
         grads = [each.grad for each in model.parameters()]
         return [each.to_local() if wrapper == "FSDP2" else each for each in grads], "".join(code)
 

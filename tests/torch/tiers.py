@@ -18,6 +18,7 @@ HARDLY_ON_GPUS = (
     "test_names",
     "test_set_up",
     "test_skips",
+    "test_ultralytics",
 )
 
 

@@ -8,9 +8,14 @@ import sys
 from pathlib import Path
 
 import torch
+import torchvision
 from ultralytics.models.yolo.detect import DetectionTrainer
 
 FOLDER = Path(sys.argv[1])
+if "simulator" in sys.modules:
+    # It has none of torchvision's kernels.
+    nms = torchvision.ops.nms
+    torchvision.ops.nms = lambda boxes, scores, iou: nms(boxes.cpu(), scores.cpu(), iou).cuda()
 
 
 def save_the_state(trainer):

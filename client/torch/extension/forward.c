@@ -184,15 +184,17 @@ PyObject *layer_recompute(PyObject *module, PyObject *arguments)
 {
     struct forward forward = {.recomputes = true};
     struct call *call = &forward.call;
-    PyObject *link, *x, *mask, *activation;
-    if (!PyArg_UnpackTuple(arguments, "recompute", 5, 5, &link, &x, &mask, &forward.saved,
-                           &activation))
+    PyObject *link, *x, *mask, *residual, *activation;
+    if (!PyArg_UnpackTuple(arguments, "recompute", 6, 6, &link, &x, &mask, &residual,
+                           &forward.saved, &activation))
         return NULL;
     bool ready = begin_call(call, x, (PyObject *[]){Py_None, Py_None}, activation) &&
-                 add_mask(call, mask) && (forward.args.saved = read_saved(call, forward.saved)) &&
+                 read_like(&call->x, "z", residual, &forward.residual) && add_mask(call, mask) &&
+                 (forward.args.saved = read_saved(call, forward.saved)) &&
                  make_like(x, &forward.y) && take_name(call, PyObject_GetAttr(link, names.name));
     forward.args.x = as_input(&call->x);
     forward.args.y = as_output(&forward.y);
+    call->fusion.residual = as_input(&forward.residual);
     if (!ready ||
         !call_layer(link, "recompute", call->x.device, call->batch.stream, run_forward, &forward))
         Py_CLEAR(forward.y.object);

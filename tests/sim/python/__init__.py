@@ -210,6 +210,12 @@ def broadcast_by_copies(tensors, devices, _buffer_size):
     return [list(tensors), *copies]
 
 
+def gather_from_all(value, values=None, dst=0):
+    torch.distributed.all_gather_object(
+        values or [None] * torch.distributed.get_world_size(), value
+    )
+
+
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     kernels = replace_kernels()
@@ -221,4 +227,7 @@ torch._inductor.config.fallback_by_default = True
 # The stand-in for NCCL has one device in a process, and nn.DataParallel has several.
 torch.cuda.nccl.is_available = lambda tensors: False
 torch._C._broadcast_coalesced = broadcast_by_copies
+# It has neither a gather nor a reduction to one rank.
+torch.distributed.reduce = lambda tensor, dst, op: torch.distributed.all_reduce(tensor, op)
+torch.distributed.gather_object = gather_from_all
 torch.utils._triton.triton_hash_with_backend = lambda: "simulator"

@@ -86,7 +86,7 @@ def note_call(
     outcome.adds, outcome.activation = residual is not None, activation.code
     outcome.reason, outcome.expected = outcome.expected or _entry().why_not_deferred(layer, x), ""
     if layer._syncbn.recomputes:
-        _entry().recomputation.note_output(layer._syncbn, y)
+        _entry().recomputation.note_output(layer._syncbn, residual, y)
 
 
 def explain(layer: Layer, holders: list[nn.Module]) -> str:

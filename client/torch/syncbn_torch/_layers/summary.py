@@ -78,7 +78,7 @@ def _describe_recomputation(model: nn.Module) -> list[str]:
     has_run = [path for path, link in links.items() if link.fusion.activation is not None]
     paths = [path for path in has_run if links[path].fusion.is_recomputed]
     others = [path for path in has_run if not links[path].fusion.is_recomputed]
-    why = "since it has a residual, has been changed or hooked, or nothing saves it"
+    why = "since it is changed or hooked, nothing saves it, or its residual would have to be kept"
     return [
         f"The output is {what}: {', '.join(group)}."
         for what, group in (("recomputed", paths), (f"not recomputed, {why}", others))

@@ -20,7 +20,13 @@ def forward(call: object, wants_backward: bool, /) -> tuple[Tensor, UntypedStora
 
 # Makes the y of an earlier call again, with no exchange.
 def recompute(
-    link: object, x: Tensor, mask: _Maybe, saved: UntypedStorage, activation: object, /
+    link: object,
+    x: Tensor,
+    mask: _Maybe,
+    residual: _Maybe,
+    saved: UntypedStorage,
+    activation: object,
+    /,
 ) -> Tensor: ...
 
 # These take the fields of a Forward and of a Backward. In place of raising Unfit, they return

@@ -39,7 +39,7 @@ def _normalize(
 ) -> Tensor:
     """It has no effect, so the compiler may run it again for the backward pass."""
     link, storage = find_link(key, token), operators.as_storage(saved, x)
-    return extension.recompute(link, x, mask, storage, Activation(code, slope))
+    return extension.recompute(link, x, mask, None, storage, Activation(code, slope))
 
 
 class _Decomposed(torch.autograd.Function):
