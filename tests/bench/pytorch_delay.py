@@ -4,11 +4,11 @@ import contextlib
 import copy
 import os
 import secrets
-import statistics
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 from timing import compare, emit, trainer  # isort: skip
 
@@ -28,7 +28,7 @@ from syncbn_torch._ops.backward_graph import overlap_weight_gradients
 
 # A weight gradient takes over a millisecond on one core.
 SHAPE, LAYERS, DELAYS = (4, 64, 32, 32), 8, (0.0005, 0.001)
-STEPS_IN_A_ROUND = 9
+STEPS_IN_A_ROUND = 7
 
 
 def compile_step(rank, plain, overlaps):
@@ -61,10 +61,7 @@ def compile_both(rank):
 
 
 def differences(prompt, late):
-    """A difference of two steps is noisy, so a round is the median of several."""
-    singles = [after - before for (before,), (after,) in zip(prompt, late)]
-    starts = range(0, len(singles), STEPS_IN_A_ROUND)
-    return [[statistics.median(singles[at : at + STEPS_IN_A_ROUND])] for at in starts]
+    return [[median(after) - median(before)] for before, after in zip(prompt, late)]
 
 
 def time_delays(seconds, options, rank):
@@ -78,7 +75,7 @@ def time_delays(seconds, options, rank):
     work, beside = "What a network's delay adds to a compiled step", "the same without the overlap"
     for delay in DELAYS:
         contexts = [partial(delayed_by, each) for each in (0, 0, delay, delay)]
-        times = compare(steps * 2, STEPS_IN_A_ROUND * options.rounds, 1, False, contexts)
+        times = compare(steps * 2, options.rounds, STEPS_IN_A_ROUND, contexts=contexts)
         added = map(differences, times[:2], times[2:])
         emit(work, f"{delay * 1e3:g} ms each way, {LAYERS} layers", beside, 0.6, *added)
     emit("A compiled step on two nodes", "no delay", beside, 0, *times[:2])

@@ -1,4 +1,4 @@
-"""Recomputation beside the plain model, beside fusion alone, and beside activation checkpointing."""
+"""Recomputation beside the plain model, fusion alone and activation checkpointing."""
 
 import copy
 from functools import partial

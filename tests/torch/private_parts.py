@@ -51,6 +51,7 @@ def broken(path, how):
 
 def import_all():
     import syncbn_torch._compat.calls
+    import syncbn_torch._compat.saved
 
     syncbn_torch._compat.compiler._find_compiled_code()
     with contextlib.suppress(syncbn_torch.SyncBNError):
@@ -113,6 +114,7 @@ def use_every_feature(rank, *, compiles):
     features = {
         "eager": compare,
         "fusion": lambda: compare(fuse=True),
+        "recomputation": lambda: compare(recompute=True),
         "skips": lambda: compare(allow_skips=True),
         "own forward": lambda: compare(last=lambda: OwnForward(4)),
         "dispatch mode": lambda: compare(lambda model: inside(PassesOperators, model)),

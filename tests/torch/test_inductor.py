@@ -87,7 +87,7 @@ def residual_network():
     joins = (
         lambda y, x: y.add_(x).relu_(),
         lambda y, x: x + y,
-        lambda y, x: torch.add(y, x),
+        torch.add,
         lambda y, x: functional.gelu(y + x),
         lambda y, x: (x + y).relu(),
     )

@@ -15,6 +15,8 @@ pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="it is the same on any d
 RELEASES = {
     "torch.compiler:_is_exporting_flag": ("2.7", "2.15"),
     "torch._C:_autograd._top_saved_tensors_default_hooks": ("2.8", "999"),
+    "torch._C:_autograd.SavedTensor.data": ("2.11", "999"),
+    "torch._C:_autograd.SavedTensor.unpack_hook": ("2.11", "999"),
 }
 
 

@@ -33,7 +33,7 @@ from ._native.library import library
 _TIMEOUT = 120
 
 
-class _Skipped(Exception):  # noqa: N818
+class _Skipped(Exception):
     pass
 
 
@@ -171,8 +171,9 @@ def _describe_machine(device: torch.device) -> str:
     variables = [f"{name}={os.environ[name]}" for name in sorted(names) if name != "SYNCBN_GROUP"]
     return (
         f"{where}; syncbn {syncbn_torch.__version__} with {kernels}; PyTorch {torch.__version__} "
-        f"for CUDA {torch.version.cuda}; Python {platform.python_version()}; {platform.platform()}; "
-        f"{len(os.sched_getaffinity(0))} cores; {' '.join(variables) or 'no variables'}"
+        f"for CUDA {torch.version.cuda}; Python {platform.python_version()}; "
+        f"{platform.platform()}; {len(os.sched_getaffinity(0))} cores; "
+        f"{' '.join(variables) or 'no variables'}"
     )
 
 

@@ -131,9 +131,8 @@ def check(model: nn.Module, step: Callable[[], object]) -> Report:
     and whether the ranks have different data. All ranks call it, and get the same report.
 
     `step()` runs one forward and backward pass, and is called 20 to 35 times, or more if it is
-    short. The model's
-    parameters, gradients and buffers, and the random generators, are put back before each call and
-    at the end.
+    short. The model's parameters, gradients and buffers, and the random generators, are put back
+    before each call and at the end.
     """
     paths = _find_links(model, step)
     steps = Steps(model, step, [*paths])

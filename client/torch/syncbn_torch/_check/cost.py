@@ -143,7 +143,7 @@ def measure_waiting(steps: Steps) -> float:
 
     for _ in range(3):
         waits.append(0)
-        with steps.observed_by(before_a_layer), compiler.eagerly():
-            with register_module_forward_pre_hook(before_the_first_module) as hook:
-                steps.run()
+        hook = register_module_forward_pre_hook(before_the_first_module)
+        with hook, steps.observed_by(before_a_layer), compiler.eagerly():
+            steps.run()
     return statistics.median(waits)

@@ -105,10 +105,9 @@ class Report:
         base, waits = self.costs[LOCAL], self.seconds_waited
         lines = ["What does it cost? A step's time and peak memory, beside local statistics:"]
         for side, cost in self.costs.items():
-            lines.append(
-                f"  {side:26}{cost.seconds * 1e3:9.1f} ms {cost.seconds / base.seconds:5.2f}"
-                f"{cost.peak_bytes / 2**20:12.1f} MiB {cost.peak_bytes / max(base.peak_bytes, 1):5.2f}"
-            )
+            time = f"{cost.seconds * 1e3:9.1f} ms {cost.seconds / base.seconds:5.2f}"
+            share = cost.peak_bytes / max(base.peak_bytes, 1)
+            lines.append(f"  {side:26}{time}{cost.peak_bytes / 2**20:12.1f} MiB {share:5.2f}")
         if KEEPING in self.costs:
             saving = 1 - self.costs[OURS].peak_bytes / max(self.costs[KEEPING].peak_bytes, 1)
             lines.append(f"  Recomputing saves {saving:.0%} of the peak.")
@@ -121,8 +120,8 @@ class Report:
     def _does_it_matter(self) -> list[str]:
         median = statistics.median(layer.distance for layer in self.layers)
         return [
-            "Does it matter? With a rank's own statistics in place of the group's, the normalized",
-            f"values would move by {median:.2f} standard deviations in the median layer, and most in:",
+            "Does it matter? With a rank's own statistics, the normalized values would move by",
+            f"{median:.2f} standard deviations in the median layer, and most in these:",
             *(
                 f'  {layer.distance:5.2f}  "{layer.name}" on rank {layer.farthest_rank}'
                 for layer in self.layers[:_MOST_LISTED]

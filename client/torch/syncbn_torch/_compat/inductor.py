@@ -1,5 +1,5 @@
-"""Inductor. It patches the passes before and after autograd, and from 2.10 to 2.15 the lowering of effects.
-An operator with an effect can have a lowering of its own from 2.10."""
+"""Inductor. It patches the passes before and after autograd, and from 2.10 to 2.15 the lowering of
+effects. An operator with an effect can have a lowering of its own from 2.10."""
 
 from __future__ import annotations
 

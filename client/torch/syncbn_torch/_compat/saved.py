@@ -1,4 +1,4 @@
-"""The tensors that autograd's nodes have saved. Their hooks can be read from PyTorch 2.8."""
+"""The tensors that autograd's nodes have saved. PyTorch 2.4 cannot show their hooks."""
 
 from __future__ import annotations
 
@@ -26,9 +26,10 @@ def _names_in(kind: type) -> list[str]:
 def slots_of(node: object) -> Sequence[Any]:
     """Each has `register_hooks`. Looking at one runs no hook."""
     slots: list[Any] = []
+    kind: Any = type(node)
     # After a backward pass, a list of them is refused.
     with contextlib.suppress(RuntimeError):
-        for name in _names_in(type(node)):
+        for name in _names_in(kind):
             found = getattr(node, name)
             slots += found if isinstance(found, tuple) else [found]
     return slots

@@ -61,7 +61,7 @@ class _Recipe:
         self, notes: Notes, x: _Input, mask: _Input | None, residual: _Input | _View | None
     ) -> None:
         self._link, self._saved, self._activation = notes.link, notes.saved, notes.activation
-        self._inputs, self._device = (x, mask, residual), x.tensor.device
+        self._x, self._others, self._device = x, (mask, residual), x.tensor.device
         self.users = self._waiting = 0
         self._y: Tensor | None = None
         self._stream: object = None
@@ -71,7 +71,8 @@ class _Recipe:
         y, is_shared_on_a_gpu = self._y, self.users > 1 and self._device.type == "cuda"
         stream = torch.cuda.current_stream(self._device) if is_shared_on_a_gpu else None
         if y is None or stream != self._stream:
-            x, mask, residual = (each and each.unpack() for each in self._inputs)
+            x = self._x.unpack()
+            mask, residual = (each.unpack() if each else None for each in self._others)
             y = extension.recompute(self._link, x, mask, residual, self._saved, self._activation)
         self._waiting = (self._waiting or self.users) - 1
         self._y, self._stream = y if self._waiting else None, stream
@@ -206,4 +207,4 @@ def _watch_for_unnoticed_changes() -> None:
         return numpy(_forget(self), **options)
 
     Tensor.data = property(lambda self: data.__get__(_forget(self)), data.__set__)  # type: ignore[assignment]
-    Tensor.numpy = to_numpy  # type: ignore[method-assign]
+    Tensor.numpy = to_numpy  # type: ignore[assignment, method-assign]

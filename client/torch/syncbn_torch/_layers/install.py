@@ -1,5 +1,5 @@
-"""Links layers that the trainer has made: each of PyTorch's own SyncBatchNorm in the process, and if
-asked any other batch norm that DistributedDataParallel wraps. For that it patches its __init__."""
+"""Links layers that the trainer has made: each of PyTorch's own SyncBatchNorm in the process, and
+if asked any other batch norm that DistributedDataParallel wraps, whose __init__ it patches."""
 
 from __future__ import annotations
 

@@ -78,7 +78,7 @@ def _describe_recomputation(model: nn.Module) -> list[str]:
     has_run = [path for path, link in links.items() if link.fusion.activation is not None]
     paths = [path for path in has_run if links[path].fusion.is_recomputed]
     others = [path for path in has_run if not links[path].fusion.is_recomputed]
-    why = "since it is changed or hooked, nothing saves it, or its residual would have to be kept"
+    why = "since it is changed, hooked or not saved, or needs its residual"
     return [
         f"The output is {what}: {', '.join(group)}."
         for what, group in (("recomputed", paths), (f"not recomputed, {why}", others))
@@ -89,7 +89,8 @@ def _describe_recomputation(model: nn.Module) -> list[str]:
 def summary(model: nn.Module) -> str:
     """Says how many of the model's layers are synchronized, over which ranks and through which
     daemon, and what each was fused with in its last training call, or why it was not, and whose
-    output is recomputed. It lists the batch-norm layers that are not synchronized, with what to do. It involves no other rank."""
+    output is recomputed. It lists the batch-norm layers that are not synchronized, with what to do.
+    It involves no other rank."""
     scopes = [layer._syncbn.scope for _, layer in layers_in(model) if not _why_not(layer)]
     by_name = {scope.name: scope for scope in scopes}
     lines = [

@@ -20,7 +20,7 @@ from syncbn_torch._groups import watchdog
 from syncbn_torch._groups.group import Group
 from syncbn_torch._groups.scope import Scope
 from syncbn_torch._groups.session import Session, current_group, session_for
-from syncbn_torch._native.library import library, add_advice
+from syncbn_torch._native.library import add_advice, library
 
 from . import announcement, models
 from .names import UNNAMED, Name, name_layer

@@ -52,8 +52,8 @@ def add_node(
 def node_forward(node: object, *inputs: _Maybe) -> Tensor: ...
 def make_apply(node_class: type) -> object: ...
 
-# Each does what the route would with the layer's own tensors or with a Call, if that is a direct call of
-# the library. Otherwise it does nothing, and returns None.
+# Each does what the route would, with the layer's own tensors or with a Call, if that is a direct
+# call of the library. Otherwise it does nothing, and returns None.
 def run_usual_layer(
     layer: nn.Module, x: Tensor, residual: _Maybe, activation: object, mask: _Maybe, /
 ) -> _Maybe: ...

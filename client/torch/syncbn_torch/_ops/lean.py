@@ -82,7 +82,8 @@ _GRADIENTS = f"{operators.BACKWARD_ARGUMENTS} -> ({', '.join(['Tensor?'] * 4)})"
 _OVERLAPPED = (
     f"{operators.BACKWARD_ARGUMENTS[:-1]}, Tensor grad_output, Tensor input, Tensor kernel, "
     "SymInt[]? bias_sizes, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, "
-    f"SymInt[] output_padding, SymInt groups, bool[3] output_mask) -> ({', '.join(['Tensor?'] * 7)})"
+    "SymInt[] output_padding, SymInt groups, bool[3] output_mask) -> "
+    f"({', '.join(['Tensor?'] * 7)})"
 )
 for _name, _schema, _real, _fake in (
     ("batch_norm_", _UPDATE, operators.update, _fake_update),

@@ -8,7 +8,7 @@ could be fused with. A sum of two norms stays with the compiler, which makes one
 from __future__ import annotations
 
 import operator
-from typing import Callable
+from typing import Any, Callable
 
 import torch
 from torch import Tensor, fx
@@ -96,9 +96,14 @@ def _saves_nothing_new(reading: Reading, residual: fx.Node) -> bool:
     return any(each.target in _CONVOLUTIONS for each in residual.users)
 
 
+def _arguments_of(norm: fx.Node) -> Any:
+    """A `Forward`, with nodes for its tensors."""
+    return Forward._make(norm.args)
+
+
 def _take_neighbours(norm: fx.Node, y: fx.Node) -> None:
     taken, node, residual, activation = [y], _next_after(norm), None, IDENTITY
-    given = Forward(*norm.args)
+    given = _arguments_of(norm)
     # A fused addition would be masked too.
     if given.mask is None and _users_of(y) == [node] and (residual := _find_residual(node, y)):
         taken, node = [y, node], node.next
@@ -119,7 +124,7 @@ def take_neighbours(graph: fx.Graph) -> None:
     for norm in [node for node in reversed(graph.nodes) if node.target is _NORM]:
         outputs = [each for each in norm.users if each.target is operator.getitem]
         y = next((each for each in outputs if each.args[1] == 0), None)
-        given = Forward(*norm.args)
+        given = _arguments_of(norm)
         if y is None:
             norm.args = tuple(given._replace(transforms=True))
         elif not given.transforms:
