@@ -35,12 +35,23 @@ class Changed:
         return "something else"
 
 
+class Missing:
+    def __get__(self, *args):
+        raise AttributeError
+
+
 @contextlib.contextmanager
 def broken(path, how):
     module, _, attributes = path.partition(":")
     *outer, name = attributes.replace(".__base__", "").split(".")
     owner = functools.reduce(getattr, outer, importlib.import_module(module))
     holders = [each for each in getattr(owner, "__mro__", [owner]) if name in vars(each)]
+    if holders == [torch.Tensor.__base__]:
+        # That class is immutable.
+        setattr(owner, name, Missing() if how == "missing" else Changed())
+        yield
+        delattr(owner, name)
+        return
     parts = [vars(each)[name] for each in holders]
     for each in holders:
         delattr(each, name) if how == "missing" else setattr(each, name, Changed())

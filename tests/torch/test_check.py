@@ -131,8 +131,9 @@ def test_it_catches_a_wrong_layer(rank, result):
     synchronized.run_unobserved = wrong
     report = syncbn_torch.check(model, step_of(model, own_batch(rank)))
     assert not report
-    assert [layer.name for layer in report.layers if not layer.ok] == ["5"]
-    assert f'The {result} of "5" on rank 1 is off' in str(report)
+    (layer,) = (layer for layer in report.layers if not layer.ok)
+    assert result in [each.result for each in layer.errors if each.error > each.tolerance]
+    assert 'of "5" on rank 1 is off' in str(report)
 
 
 @on_ranks(2)

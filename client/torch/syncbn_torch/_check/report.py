@@ -88,7 +88,7 @@ class Report:
             worst = layer.worst
             return (
                 f'  The {worst.result} of "{layer.name}" on rank {worst.rank} is off by '
-                f"{worst.error:.1e} of its scale, where rounding allows {worst.tolerance:.1e}."
+                f"{worst.error:.1e} of its scale; rounding allows {worst.tolerance:.1e}."
             )
 
         layers = sorted(self.layers, key=lambda each: -each.worst.error / each.worst.tolerance)

@@ -46,13 +46,12 @@ _has_key = _DIRECT_CALLS.find(
     lambda has: _answers(lambda: has("PreDispatch")),
 )
 # Its name will do, but takes microseconds to look up.
-_PRE_DISPATCH = find(
-    "torch._C:DispatchKey.PreDispatch", lambda key: _answers(lambda: _has_key(key))
-)
+_KEYS = find("torch:DispatchKey", lambda keys: _answers(lambda: _has_key(keys.PreDispatch)))
+_PRE_DISPATCH = _KEYS.PreDispatch if _KEYS else "PreDispatch"
 
 
 def _traces_before_dispatch() -> bool:
-    return _has_key is not None and _has_key(_PRE_DISPATCH or "PreDispatch")
+    return _has_key is not None and _has_key(_PRE_DISPATCH)
 
 
 # For the extension, to which a dual level of 0 means that something is always watching.
