@@ -86,10 +86,6 @@ static sbn_status run_admitted(syncbn_group *group, const struct sbn_layer_call 
 {
     if (call->device == SYNCBN_CUDA)
         return sbn_gpu_run(group, call, halves);
-    if (!call->layer.training) {
-        evaluate_on_host(call->cpu, &call->layer);
-        return SBN_OK;
-    }
     const bool waits = halves & SBN_SECOND_HALF;
     sbn_status status = halves & SBN_FIRST_HALF ? post_on_host(group, call, waits) : SBN_OK;
     return !status && waits ? finish_on_host(group, call) : status;
@@ -125,7 +121,10 @@ static sbn_status run_layer(syncbn_group *group, bool collective, struct sbn_lay
                                              : admit_on_host(call);
     if (status)
         return collective ? sbn_exchange_reject(group) : status;
-    return run_admitted(group, call, halves);
+    if (collective || call->device == SYNCBN_CUDA)
+        return run_admitted(group, call, halves);
+    evaluate_on_host(call->cpu, &call->layer);
+    return SBN_OK;
 }
 
 syncbn_status syncbn_forward_fused(syncbn_group *group, const syncbn_layer *layer,
