@@ -130,9 +130,10 @@ static void mistakes_in_variables_are_named(void **state)
                    "did you mean SYNCBN_FUSE?");
     EXPECT_FINDING("export SYNCBN_TIMEOUT=10m SYNCBN_DEBUG=1;", "settings", "failed",
                    "SYNCBN_TIMEOUT is \"10m\"", "SYNCBN_DEBUG is unknown", "SYNCBN_LOG_LEVEL");
-    EXPECT_FINDING("export SYNCBN_INSTALL=maybe;", "settings", "failed", "1 or 0");
+    EXPECT_FINDING("export SYNCBN_INSTALL=maybe;", "settings", "failed", "1, ddp or 0");
+    EXPECT_FINDING("export SYNCBN_RECOMPUTE=ddp;", "settings", "failed", "be 1 or 0");
     EXPECT_FINDING("export SYNCBN_CUDA_EXCHANGE=word;", "settings", "failed", "fenced or words");
-    diagnose(SERVICE "export SYNCBN_INSTALL=True SYNCBN_FUSE=0 SYNCBN_WORKER_CPUS=0;",
+    diagnose(SERVICE "export SYNCBN_INSTALL=DDP SYNCBN_FUSE=False SYNCBN_WORKER_CPUS=0;",
              "--timeout 20", "settings", "ok");
     assert_contains(json_text(report, "checks/daemon/finding"),
                     "ignores a job's SYNCBN_WORKER_CPUS");
