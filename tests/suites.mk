@@ -24,7 +24,10 @@ PYTHON_SETTINGS := -u PYTHONDONTWRITEBYTECODE BUILD=$(BUILD) PYTHONPYCACHEPREFIX
 
 # These are slow, and hardly depend on PyTorch's release. The older ones run them in the long suite.
 SLOW_AND_GENERAL := $(patsubst %,tests/torch/test_%.py,alarms conformer failures random_blocks recipes resnet set_up store wheel) \
+    tests/torch/test_check.py::test_the_self_test_says_whether_all_has_passed \
     tests/torch/test_private_parts.py::test_without_any_one_part_each_feature_is_right_or_off_or_refused
+# So does the oldest with the broad tier, most of which needs a newer compiler.
+OLDEST_TORCH := $(firstword $(OLDER_TORCHES))
 OLDER_VENVS := $(foreach release,$(OLDER_TORCHES),$(call venv_of,$(release))/installed)
 SIM_VENV := $(call venv_of,$(SIMULATED_TORCH))
 
@@ -82,9 +85,10 @@ test-broad: ## What CI adds to `make test`: sanitizers, fuzzers, nvcc, older rel
 run-broad:
 	@$(MAKE) $(PARALLEL) $(OLDER_VENVS) test-programs $(WHEEL_UCX_DAEMON) sanitized-programs fuzzers
 	@$(MAKE) $(PARALLEL) $(THREAD_TEST) BUILD=$(BUILD)/threads SANITIZE=thread $(INSTRUMENTED) CPPFLAGS=-Wno-tsan
-	@TEST_SECONDS=1700 $(RUN) $(foreach release,$(OLDER_TORCHES),$(call pytest,$(release),,$(SLOW_AND_GENERAL:%=--deselect=%))) $(SIM_TORCH_CHECKS) $(call pytest,$(TORCH),$(BROAD)) \
+	@TEST_SECONDS=1700 $(RUN) $(foreach release,$(OLDER_TORCHES),$(call pytest,$(release),$(if $(filter $(OLDEST_TORCH),$(release)),$(QUICK)),$(SLOW_AND_GENERAL:%=--deselect=%))) \
+	    $(SIM_TORCH_CHECKS) $(call pytest,$(TORCH),$(BROAD)) \
 	    $(call sim_check,values,$(BROAD)) $(call sim_check,values.words alone.words,$(QUICK)) 'env $(BROAD) $(BUILD)/tests/system-values' \
-	    $(call sanitized,$(filter-out %/sim-values,$(filter $(COMPUTING),$(CMOCKA_TESTS)))) \
+	    'env $(QUICK) $(SANITIZED)/tests/system-values' $(call sanitized,$(filter-out %-values,$(filter $(COMPUTING),$(CMOCKA_TESTS)))) \
 	    '$(FIXED_LAYOUT) tests/fuzz/run.sh 4 $(BUILT_FUZZERS)' \
 	    -- $(call sim_check,$(call with_words,$(SIM_PARTS))) $(WHEEL_UCX_CHECK) '$(FIXED_LAYOUT) $(THREAD_TEST)' \
 	    $(call sanitized,$(filter-out %-routes,$(WAITING)) $(filter-out $(COMPUTING),$(SIM_TESTS)))
@@ -116,8 +120,9 @@ run-long:
 	    $(call sim_check,torch-shared $(call with_words,training torch-cuda values)) $(call sim_check,training,CUDA_SIM_DEVICES=1) \
 	    $(call sim_check,torch-own torch-shared,PYTEST_ADDOPTS=-msimulated) $(call sim_check,bench torch-bench torch-compiled) \
 	    '$(BUILD)/tests/model-groups 50000' $(call pytest,$(TORCH),,-m long) '$(BUILD)/tests/system-endurance long' \
-	    $(SANITIZED)/tests/sim-values 'env SYNCBN_CUDA_EXCHANGE=words $(SANITIZED)/tests/sim-values' \
+	    'env $(BROAD) $(SANITIZED)/tests/system-values' $(SANITIZED)/tests/sim-values 'env SYNCBN_CUDA_EXCHANGE=words $(SANITIZED)/tests/sim-values' \
 	    $(foreach release,$(OLDER_TORCHES),$(call pytest,$(release),,$(SLOW_AND_GENERAL))) \
+	    $(call pytest,$(OLDEST_TORCH),$(BROAD),$(SLOW_AND_GENERAL:%=--deselect=%)) \
 	    'flock $(BUILD) $(BUILD)/tests/long-cpu' 'flock $(BUILD) $(BUILD)/tests/sim-huge' \
 	    -- '$(BUILD)/tests/cluster-recovery 1000' $(SANITIZED)/tests/cluster-routes
 

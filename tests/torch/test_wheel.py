@@ -32,7 +32,7 @@ def local_repository(folder):
 
 
 @pytest.mark.broad
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_the_example_runs_under_torchrun(tmp_path, source):
     uv, venv = BUILD / "uv/bin/uv", tmp_path / "venv"
     environment = {name: value for name, value in os.environ.items() if "MAKE" not in name}

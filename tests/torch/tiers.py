@@ -9,9 +9,12 @@ from ranks import IS_SIMULATED, SHARE_A_GPU
 QUICK_ON_GPUS = "test_cuda", "test_values"
 OF_WAITING = "test_failures", "test_join", "test_recovery", "test_uneven_on_gpus", "test_values"
 HARDLY_ON_GPUS = (
+    "test_any_tensor",
     "test_check",
     "test_checkpoint",
     "test_compile",
+    "test_conformer",
+    "test_extension",
     "test_frameworks",
     "test_inductor",
     "test_local",
