@@ -106,6 +106,10 @@ it_trains_on_one_node() {
     as_user 'torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 segment.py --steps=100' | has_learnt
 }
 
+it_passes_its_self_test() {
+    as_user 'torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 -m syncbn_torch.selftest'
+}
+
 it_trains_on_two_nodes() {
     local launch="GLOO_SOCKET_IFNAME=eth0 timeout 300 torchrun --nnodes=2 --master-addr=10.77.0.1 --node-rank"
     printf '10.77.0.%s node-%s\n' 1 0 2 1 >>"$root/etc/hosts"
@@ -160,6 +164,7 @@ for system in 'bullseye torch==2.4.0' 'sid torch'; do
     root=$scratch/$release
     echo "# $release"
     check it_installs "$release" "$torch"
+    check it_passes_its_self_test
     check it_trains_on_one_node
     check it_trains_on_two_nodes
     check a_plain_build_ends_with_what_is_missing_and_both_ways_out
