@@ -142,7 +142,7 @@ def stack(layers, channels=3, activation=nn.ReLU):
 
 @needs_it
 @pytest.mark.parametrize(
-    "way", ["mask", "autocast", "reentrant checkpoint", "channels last", "one rank"]
+    "way", ["mask", "autocast", "reentrant checkpoint", "channels last", "skips", "one rank"]
 )
 @on_ranks(2)
 def test_with_other_features(rank, way):
@@ -158,6 +158,10 @@ def test_with_other_features(rank, way):
             model.forward = lambda x, inner=model[:]: checkpoint(inner, x, use_reentrant=True)
     elif way == "channels last":
         x = x.contiguous(memory_format=torch.channels_last)
+    elif way == "skips":
+        models = twins(block_of("y = self.conv(y)\nreturn self.other(y) * y if len(x) == 2 else y"))
+        for model in models:
+            syncbn_torch.convert_sync_batchnorm(model, allow_skips=True)
     else:
         syncbn_torch.convert_sync_batchnorm(models[0], recompute=bool(rank))
 

@@ -61,8 +61,8 @@ def _decide() -> None:
         logger.warning(
             "syncbn: SYNCBN_INSTALL or install() has had no effect, since this job of %d ranks has "
             "made no nn.SyncBatchNorm layer, and plain batch norm uses each rank's own statistics; "
-            "turn on the trainer's option for synchronized batch norm, set SYNCBN_INSTALL=ddp, "
-            "or call syncbn_torch.convert_sync_batchnorm(model)",
+            "turn on the trainer's option for synchronized batch norm, set SYNCBN_INSTALL=ddp if "
+            "it uses DistributedDataParallel, or call syncbn_torch.convert_sync_batchnorm(model)",
             _sizes[pid],
         )
     _decided.add(pid)
