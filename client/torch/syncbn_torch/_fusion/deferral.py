@@ -28,7 +28,7 @@ from syncbn_torch._compat.functions import is_native
 from syncbn_torch._layers.route import are_alike
 from syncbn_torch._links.link import Layer
 from syncbn_torch._ops import layout
-from syncbn_torch._ops.activations import IDENTITY, LEAKY_RELU, RELU, Activation, is_a_relu
+from syncbn_torch._ops.activations import IDENTITY, Activation, is_a_relu, saves_its_output
 
 from . import guards, reasons
 from .copies import copy_for
@@ -89,7 +89,7 @@ class Deferred:
         if self.residual is None or not torch.is_grad_enabled():
             return True
         if is_a_relu(activation):
-            return activation is RELU or (works_in_place and activation.code == LEAKY_RELU.code)
+            return saves_its_output(activation, works_in_place)
         return self.owns_residual or guards.is_saved_upstream(self.residual, self.x)
 
     def note_call(self, frame: FrameType) -> None:

@@ -36,6 +36,11 @@ def is_a_relu(activation: Activation) -> bool:
     return RELU.code <= activation.code <= LEAKY_RELU.code
 
 
+def saves_its_output(activation: Activation, works_in_place: bool) -> bool:
+    """Whether PyTorch's own function does, for its backward pass."""
+    return activation is RELU or (works_in_place and activation.code == LEAKY_RELU.code)
+
+
 def activate_by_name(name: str, negative_slope: float, u: Tensor) -> Tensor:
     """TorchScript compiles it."""
     if name == "relu":

@@ -78,12 +78,12 @@ def _fake_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
 
 
 _UPDATE = operators.FORWARD_ARGUMENTS.format("(a!)", "(b!)", "(c!)") + " -> (Tensor, Tensor)"
-_GRADIENTS = f"{operators.BACKWARD_ARGUMENTS} -> ({', '.join(['Tensor?'] * 4)})"
+_GRADIENTS = operators.BACKWARD_ARGUMENTS + " -> (Tensor?, Tensor?, Tensor?, Tensor?)"
 _OVERLAPPED = (
     f"{operators.BACKWARD_ARGUMENTS[:-1]}, Tensor grad_output, Tensor input, Tensor kernel, "
     "SymInt[]? bias_sizes, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, "
     "SymInt[] output_padding, SymInt groups, bool[3] output_mask) -> "
-    f"({', '.join(['Tensor?'] * 7)})"
+    "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
 )
 for _name, _schema, _real, _fake in (
     ("batch_norm_", _UPDATE, operators.update, _fake_update),

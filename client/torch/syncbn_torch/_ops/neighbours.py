@@ -17,7 +17,7 @@ from torch.nn import functional
 from syncbn_torch._compat.functions import find_callees, is_native, is_pytorchs
 
 from . import decomposed  # noqa: F401
-from .activations import IDENTITY, LEAKY_RELU, RELU, is_a_relu
+from .activations import IDENTITY, is_a_relu, saves_its_output
 from .operators import Forward
 from .readers import READERS, Reading
 
@@ -92,7 +92,7 @@ def _saves_nothing_new(reading: Reading, residual: fx.Node) -> bool:
     assert reading
     activation, works_in_place = reading
     if is_a_relu(activation):
-        return activation is RELU or (works_in_place and activation.code == LEAKY_RELU.code)
+        return saves_its_output(activation, works_in_place)
     return any(each.target in _CONVOLUTIONS for each in residual.users)
 
 
