@@ -133,7 +133,9 @@ static void mistakes_in_variables_are_named(void **state)
     EXPECT_FINDING("export SYNCBN_INSTALL=maybe;", "settings", "failed", "1, ddp or 0");
     EXPECT_FINDING("export SYNCBN_RECOMPUTE=ddp;", "settings", "failed", "be 1 or 0");
     EXPECT_FINDING("export SYNCBN_CUDA_EXCHANGE=word;", "settings", "failed", "fenced or words");
-    diagnose(SERVICE "export SYNCBN_INSTALL=DDP SYNCBN_FUSE=False SYNCBN_WORKER_CPUS=0;",
+    diagnose(SERVICE "export SYNCBN_INSTALL=DDP SYNCBN_RECOMPUTE=1;", "--timeout 20", "settings",
+             "ok");
+    diagnose(SERVICE "export SYNCBN_INSTALL=True SYNCBN_FUSE=0 SYNCBN_WORKER_CPUS=0;",
              "--timeout 20", "settings", "ok");
     assert_contains(json_text(report, "checks/daemon/finding"),
                     "ignores a job's SYNCBN_WORKER_CPUS");
