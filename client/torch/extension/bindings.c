@@ -10,6 +10,24 @@ bool intern_names(void)
     return !PyErr_Occurred();
 }
 
+PyObject *take_error(void)
+{
+    OWNED type = NULL;
+    OWNED traceback = NULL;
+    PyObject *error;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback)
+        PyException_SetTraceback(error, traceback);
+    return error;
+}
+
+bool restore_error(PyObject *error)
+{
+    PyErr_Restore(share((PyObject *)Py_TYPE(error)), share(error), PyException_GetTraceback(error));
+    return false;
+}
+
 static void bind_object(PyObject *objects, const char *name, PyObject **place)
 {
     PyObject *object = PyDict_GetItemString(objects, name), *old = *place;

@@ -11,7 +11,8 @@
 
 #include <syncbn/syncbn.h>
 
-/* _native/extension.py says what these are, and modules in _ops those from `apply`. */
+/* _native/extension.py says what these are, and modules in _ops those from `apply`. Those from
+ * `Deferred` are bound when fusion is loaded. */
 // clang-format off
 #define BOUND_OBJECTS(F) \
     F(Tensor) F(Parameter) F(dtypes) F(empty_like) F(empty_vector) F(get_num_threads) \
@@ -21,7 +22,10 @@
     F(BadInput) F(Unfit) F(describe) F(has_no_properties) F(is_grad_enabled) \
     F(forward_ad) F(dispatch_modes) F(function_modes) F(is_tracing) F(has_transforms) \
     F(traces_before_dispatch) F(apply) F(needs_the_norm) F(dispatch_backward) \
-    F(connect) F(new_coefficients) F(as_tensor) F(convolution_backward)
+    F(connect) F(new_coefficients) F(as_tensor) F(convolution_backward) \
+    F(Deferred) F(scalars) F(norms) F(uses) F(followed) F(hooked) F(FunctionType) F(MethodType) \
+    F(Module) F(ModuleCall) F(outer_call) F(inner_call) F(own_hooks) F(modules) F(global_hooks) \
+    F(function_of)
 
 /* Interned, for looking up attributes. */
 #define NAMES(F) \
@@ -33,7 +37,9 @@
     F(requires_grad) F(save_for_backward) F(saved_tensors) F(needs_input_grad) F(notes) \
     F(__dict__) F(_parameters) F(_buffers) F(_syncbn) F(_is_replica) F(track_running_stats) \
     F(running_mean) F(running_var) F(num_batches_tracked) \
-    F(x) F(weight) F(bias) F(residual) F(running) F(link) F(activation) F(eps) F(momentum) F(mask)
+    F(x) F(weight) F(bias) F(residual) F(running) F(link) F(activation) F(eps) F(momentum) F(mask) \
+    F(y) F(flush) F(decline) F(copy_of) F(forward) F(__call__) F(_call_impl) \
+    F(self) F(__self__) F(__code__) F(co_freevars) F(f_lasti)
 // clang-format on
 
 #define DECLARE(name) PyObject *name;
@@ -61,19 +67,40 @@ PyObject *bind_objects(PyObject *module, PyObject *nothing, PyObject *objects);
 #define CALL(...) PyObject_CallFunctionObjArgs(__VA_ARGS__, NULL)
 #define CALL_METHOD(...) PyObject_CallMethodObjArgs(__VA_ARGS__, NULL)
 
+#define WITH_KEYWORDS(name, function) \
+    {name, (PyCFunction)(void (*)(void))(function), METH_VARARGS | METH_KEYWORDS, NULL}
+
+static inline void release(PyObject **variable)
+{
+    Py_XDECREF(*variable);
+}
+
+/* Declares one variable that holds a reference, or NULL, until the end of its block. */
+#define OWNED __attribute__((cleanup(release))) PyObject *
+
+/* A further reference, or NULL. */
+static inline PyObject *share(PyObject *object)
+{
+    Py_XINCREF(object);
+    return object;
+}
+
+/* Clears the exception that is set, and returns it. NULL if there is none. */
+PyObject *take_error(void);
+
+/* Sets it again. Always false. */
+bool restore_error(PyObject *error);
+
 static inline PyObject *call_with_int(PyObject *function, int64_t value)
 {
-    PyObject *number = PyLong_FromLongLong(value);
-    PyObject *result = number ? CALL(function, number) : NULL;
-    Py_XDECREF(number);
-    return result;
+    OWNED number = PyLong_FromLongLong(value);
+    return number ? CALL(function, number) : NULL;
 }
 
 /* A variable of a module, from its dictionary, which takes half the time. */
 static inline PyObject *read_global(PyObject *globals, PyObject *name)
 {
-    PyObject *value = PyDict_GetItem(globals, name);
-    Py_XINCREF(value);
+    PyObject *value = share(PyDict_GetItem(globals, name));
     return value ? value : PyErr_Format(PyExc_AttributeError, "PyTorch has no %U", name);
 }
 

@@ -64,7 +64,7 @@ static PyObject *sit_out(PyObject *module, PyObject *arguments)
 }
 
 static PyMethodDef functions[] = {
-    {"bind", (PyCFunction)(void (*)(void))bind_objects, METH_VARARGS | METH_KEYWORDS, NULL},
+    WITH_KEYWORDS("bind", bind_objects),
     {"address_of", address_of, METH_O, NULL},
     {"forward", forward, METH_VARARGS, NULL},
     {"recompute", layer_recompute, METH_VARARGS, NULL},
@@ -78,7 +78,7 @@ static PyMethodDef functions[] = {
     {"add_node", node_add, METH_VARARGS, NULL},
     {"run_usual_layer", run_usual_layer, METH_VARARGS, NULL},
     {"run_usual_call", run_usual_call, METH_O, NULL},
-    {"run_pass", (PyCFunction)(void (*)(void))run_pass, METH_VARARGS | METH_KEYWORDS, NULL},
+    {"only_calls_forward", pass_only_calls_forward, METH_O, NULL},
     {"node_forward", node_forward, METH_VARARGS, NULL},
     {"make_apply", node_make_apply, METH_O, NULL},
     {0},
@@ -92,5 +92,7 @@ __attribute__((visibility("default"))) PyMODINIT_FUNC PyInit_extension(void);
 
 PyMODINIT_FUNC PyInit_extension(void)
 {
-    return intern_names() ? PyModule_Create(&definition) : NULL;
+    OWNED module = intern_names() ? PyModule_Create(&definition) : NULL;
+    OWNED pass = module ? make_pass_class() : NULL;
+    return pass && PyObject_SetAttrString(module, "Pass", pass) == 0 ? share(module) : NULL;
 }

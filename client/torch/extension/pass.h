@@ -1,7 +1,9 @@
-/* The outermost call of a fused model. It is in C so that it has no frame, which a warning's
- * stacklevel would count. extension.pyi gives its arguments. */
+/* The base of deferral.py's Pass: all that rewritten code asks of it at each call and each value.
+ * extension.pyi describes it. */
 #pragma once
 
 #include "client/torch/extension/bindings.h"
 
-PyObject *run_pass(PyObject *module, PyObject *arguments, PyObject *keywords);
+PyObject *make_pass_class(void);
+
+PyObject *pass_only_calls_forward(PyObject *self, PyObject *module);

@@ -4,8 +4,9 @@ PyTorch's place for a faster call. Importing it imports the compiler, as an opti
 from __future__ import annotations
 
 import inspect
-from types import FunctionType, MethodType, SimpleNamespace
-from typing import Any, Callable
+import sys
+from types import FunctionType, MethodType
+from typing import Any, Callable, Container
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -18,7 +19,7 @@ from .functions import home_of, is_pytorchs
 FUSION = Feature("no layer is fused")
 _ENTRY = "_compiled_call_impl"
 _HOOKS = {
-    f"{scope}_{kind}_hooks"
+    sys.intern(f"{scope}_{kind}_hooks")
     for scope in ("", "_global")
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
 }
@@ -63,38 +64,30 @@ def _has_pytorchs_call(module: Module) -> bool:
     )
 
 
-def only_calls_forward(module: Module) -> bool:
-    own = module.__dict__
-    return (
-        type(module).__call__ is _CALL
-        and _has_pytorchs_call(module)
-        and not (
-            own.get(_ENTRY)
-            or own["_forward_hooks"]
-            or own["_forward_pre_hooks"]
-            or own["_backward_hooks"]
-            or own["_backward_pre_hooks"]
-            or modules._global_forward_hooks
-            or modules._global_forward_pre_hooks
-            or modules._global_backward_hooks
-            or modules._global_backward_pre_hooks
-        )
-    )
-
-
 def _copy(function: Any, **renamed: str) -> FunctionType:
     """It has the same file and lines. Profilers do not take it for the original."""
     names = tuple(renamed.get(name, name) for name in function.__code__.co_names)
     return FunctionType(function.__code__.replace(co_names=names), function.__globals__)
 
 
-def _make_module_call() -> Any:
+def _make_module_call() -> type:
+    """It puts the frames of a module's call around its `forward`. A warning's stacklevel counts on
+    them."""
     members = {"__call__": _copy(_CALL), "_call_impl": _CALL_IMPL, _ENTRY: None}
-    return type("ModuleCall", (SimpleNamespace,), {**members, **dict.fromkeys(_HOOKS, ())})
+    return type("ModuleCall", (), {"__slots__": "forward", **members, **dict.fromkeys(_HOOKS, ())})
 
 
-# It puts the frames of a module's call around its `forward`. A warning's stacklevel counts on them.
-ModuleCall: Any = _make_module_call() if FUSION.works else None
+# For the extension. A module's call only calls its forward if its class has these two methods, and
+# neither its dictionary nor PyTorch's has any of these hooks.
+MODULE_CALL = {
+    "Module": Module,
+    "ModuleCall": _make_module_call() if FUSION.works else None,
+    "outer_call": _CALL,
+    "inner_call": _CALL_IMPL,
+    "own_hooks": (_ENTRY, "_call_impl", *(name for name in _HOOKS if "global" not in name)),
+    "modules": vars(modules),
+    "global_hooks": tuple(name for name in _HOOKS if "global" in name),
+}
 
 
 class _Forward:
@@ -113,7 +106,7 @@ class Entry:
 
     def __init__(
         self,
-        chosen: set[int],
+        chosen: Container[int],
         make_forward: Callable[[Module], object],
         is_watched: Callable[[], bool],
     ) -> None:

@@ -12,7 +12,7 @@ from syncbn_torch import _compat
 from syncbn_torch._compat import autograd, calls
 from syncbn_torch._layers import subclasses
 from syncbn_torch._links.link import Layer, link_of
-from syncbn_torch._native.extension import is_watched, run_pass
+from syncbn_torch._native.extension import is_watched, only_calls_forward
 
 from . import copies, guards, norms, patterns, reasons, recomputation
 from .deferral import Pass, followed
@@ -20,7 +20,7 @@ from .deferral import Pass, followed
 
 def _finish(pass_: Pass, module: nn.Module, result: object) -> object:
     if pass_.pending is not None and result is pass_.pending:
-        pass_.decline(reasons.RETURNED if calls.only_calls_forward(module) else reasons.HOOKED)
+        pass_.decline(reasons.RETURNED if only_calls_forward(module) else reasons.HOOKED)
     result = pass_.real(result)
     if recomputation.has_outputs() and autograd.SKIPS.works:
         recomputation.look_behind(autograd.flatten(result)[0])
@@ -29,7 +29,7 @@ def _finish(pass_: Pass, module: nn.Module, result: object) -> object:
 
 def _forward_in_a_pass(module: nn.Module) -> Callable[..., object]:
     pass_ = Pass()
-    return partial(run_pass, partial(pass_.follow, module.forward), partial(_finish, pass_, module))
+    return partial(pass_.run, partial(_finish, pass_, module), module.forward)
 
 
 def _must_run_as_it_is() -> bool:
@@ -46,11 +46,11 @@ def _prepare(module: nn.Module, seen: dict[int, bool]) -> bool:
         link.fusion.is_prepared = True
     seen[key] = any([link and link.fuses, *(_prepare(child, seen) for child in module.children())])
     if not seen[key] or _entry is None:
-        followed.discard(key)
+        followed.pop(key, None)
         return False
     if key not in followed:
-        followed.add(key)
-        weakref.finalize(module, followed.discard, key)
+        followed[key] = True
+        weakref.finalize(module, followed.pop, key, None)
     if guards.may_follow(kind.forward):
         _entry.add_to(kind)
     return True
@@ -66,7 +66,7 @@ def why_not_deferred(layer: Layer, x: object) -> str:
     if _entry is None:
         return "this release of PyTorch has changed what fusion needs; upgrade syncbn_torch"
     obstacle = norms.find_obstacle(layer, x, subclasses.catcher_of(layer))
-    return obstacle or (reasons.NOT_REACHED if calls.only_calls_forward(layer) else reasons.HOOKED)
+    return obstacle or (reasons.NOT_REACHED if only_calls_forward(layer) else reasons.HOOKED)
 
 
 def explain(reason: str, holders: list[nn.Module]) -> str:

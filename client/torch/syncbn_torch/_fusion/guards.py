@@ -17,6 +17,11 @@ from syncbn_torch._native.extension import is_watched
 from . import reasons
 
 SCALARS = frozenset((bool, int, float, str, type(None)))
+# Those of PyTorch's layers that may hold a norm, or pass its output on to an activation.
+_HOMES = {
+    f"torch.nn.modules.{name}"
+    for name in ("activation", "batchnorm", "container", "dropout", "transformer")
+}
 _MOST_NODES_SEARCHED = 16
 _GETATTR = Module.__getattr__ if is_pytorchs(Module.__getattr__) else None
 # From Python 3.12.
@@ -25,10 +30,9 @@ _DEBUGGER, _COVERAGE = 0, 1
 
 
 def may_follow(function: object) -> bool:
-    """Of PyTorch's own code, only that of its layers and containers. None of this package's."""
+    """None of this package's code."""
     home = home_of(function)
-    is_of_a_layer = home.startswith("torch.nn.modules.") and home != Module.__module__
-    return is_of_a_layer or not home.startswith(("torch.", "syncbn_torch."))
+    return home in _HOMES or not home.startswith(("torch.", "syncbn_torch."))
 
 
 def has_plain_attribute(kind: Any, name: str) -> bool:

@@ -11,13 +11,13 @@ from torch.nn import functional
 
 from syncbn_torch._compat import dispatcher
 from syncbn_torch._compat.modules import IS_REPLICA
-from syncbn_torch._layers import forward, route, subclasses
+from syncbn_torch._layers import forward, route, subclasses, timm
 from syncbn_torch._layers.subclasses import Catcher
 from syncbn_torch._links.link import Layer
 from syncbn_torch._ops.activations import Activation
 
 from . import guards, reasons
-from .deferral import Pass, handle
+from .deferral import Pass, handle, norms
 
 
 def find_obstacle(layer: Layer, x: object, catcher: Catcher | None) -> str | None:
@@ -81,14 +81,23 @@ def _follow_own_forward(own: Callable[..., object], pass_: Pass, args: Any, kwar
     catcher = None
     if link.has_own_forward:
         catcher = subclasses.make_catcher(args[0], (pass_.real(args[1]),), None)
-    step = pass_.follow(own, args, kwargs)
-    return catcher.watch(step) if catcher else step()
+    if catcher is None:
+        return pass_.follow(own, *args, **kwargs)
+    return catcher.watch(pass_.follow, own, *args, **kwargs)
+
+
+def _follow_timms(own: Callable[..., object], pass_: Pass, args: Any, kwargs: Any) -> object:
+    if not (args and timm.is_a_usual_call(*map(pass_.real, args), **kwargs)):
+        return _follow_own_forward(own, pass_, args, kwargs)
+    layer, call = args[0], pass_.call
+    return call(layer.act, call(layer.drop, call(forward.OfBatchNorm.forward, *args)))
 
 
 def register(wrappers: Iterable[Any]) -> None:
-    handle(forward.OfBatchNorm.forward, partial(_defer_layer, False))
-    handle(forward.OfSyncBatchNorm.forward, partial(_defer_layer, True))
+    handle(norms, forward.OfBatchNorm.forward, partial(_defer_layer, False))
+    handle(norms, forward.OfSyncBatchNorm.forward, partial(_defer_layer, True))
     for function in (functional.batch_norm, torch.batch_norm):
-        handle(function, partial(_defer_batch_norm, function))
+        handle(norms, function, partial(_defer_batch_norm, function))
     for wrapper in wrappers:
-        handle(wrapper, partial(_follow_own_forward, wrapper.__wrapped__))
+        follow = _follow_timms if timm.is_its_forward(wrapper.__wrapped__) else _follow_own_forward
+        handle(norms, wrapper, partial(follow, wrapper.__wrapped__))

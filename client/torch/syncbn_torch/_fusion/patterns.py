@@ -4,6 +4,7 @@ one of these."""
 from __future__ import annotations
 
 import builtins
+import contextlib
 from functools import partial
 from typing import Any, Callable
 
@@ -14,8 +15,8 @@ from syncbn_torch._compat.functions import find_callees, is_native, is_pytorchs
 from syncbn_torch._ops.readers import READERS, Reading
 
 from . import reasons
-from .deferral import CONTAINERS, Handler, Pass, handle, handler_of
-from .guards import has_plain_attribute
+from .deferral import CONTAINERS, Handler, Pass, handle, uses
+from .guards import SCALARS, has_plain_attribute
 
 _MODULES: dict[Any, tuple[str, ...]] = {
     nn.ReLU: ("relu", "inplace"),
@@ -34,7 +35,7 @@ def _activate(
     args: Any,
     kwargs: Any,
 ) -> object:
-    if pass_.pending is None or not args or args[0] is not pass_.pending:
+    if not args or args[0] is not pass_.pending:
         return NotImplemented
     for owner, name in callees:
         if not is_native(getattr(owner, name), name):
@@ -53,7 +54,7 @@ def _activate_module(
     globals."""
     if kwargs or len(args) != 2 or args[1] is not pass_.pending:
         return NotImplemented
-    module, handler = args[0], handler_of(getattr(names["F"], name))
+    module, handler = args[0], uses.get(id(getattr(names["F"], name)))
     if handler is None:
         return pass_.decline(reasons.WRAPPED)
     if type(module) is not kind and not all(has_plain_attribute(type(module), o) for o in options):
@@ -73,8 +74,17 @@ def _add(works_in_place: bool, pass_: Pass, args: Any, kwargs: Any) -> object:
     return pass_.take_addition(args[0], args[1], works_in_place)
 
 
+def _add_by_operator(add: Any, name: str, pass_: Pass, args: Any, kwargs: Any) -> object:
+    if len(args) == 2 and not kwargs and type(args[0]) in SCALARS and type(args[1]) in SCALARS:
+        with contextlib.suppress(TypeError, OverflowError):
+            return add(*args)
+    if not is_native(getattr(Tensor, name), name):
+        return pass_.decline(reasons.WRAPPED)
+    return _add(add is Pass.add_to, pass_, args, kwargs)
+
+
 def _inquire(function: Any, is_harmless: Any, pass_: Pass, args: Any, kwargs: Any) -> object:
-    if pass_.pending and args and not kwargs and is_harmless(type(args[0]), *args[1:2]):
+    if args and not kwargs and is_harmless(type(args[0]), *args[1:2]):
         return function(*pass_.unwrap_all(args))
     return NotImplemented
 
@@ -104,11 +114,13 @@ def register() -> None:
     for owner, name, handler in handlers:
         function = getattr(owner, name)
         if is_pytorchs(function) and function.__name__ == name:
-            handle(function, handler)
+            handle(uses, function, handler)
+    for add, name in ((Pass.add, "__add__"), (Pass.add_to, "__iadd__")):
+        handle(uses, add, partial(_add_by_operator, add, name))
     for kind, (name, *options) in _MODULES.items():
         forward = kind.forward
         if is_pytorchs(forward) and forward.__code__.co_names == ("F", name, *options):
-            handle(forward, partial(_activate_module, kind, forward.__globals__, name, options))
+            handle(uses, forward, partial(_activate_module, kind, forward.__globals__, name, options))
     forward = nn.Identity.forward
     if is_pytorchs(forward) and not forward.__code__.co_names:
-        handle(forward, _pass_on)
+        handle(uses, forward, _pass_on)

@@ -3,9 +3,9 @@
 The copy has the same statements in the same order. It takes one more argument, a Pass of
 deferral.py, which it asks before each call, addition and attribute look-up:
 
-    out = self.bn(out)       out = P.call(P.look(self, "bn").bn, out)()
+    out = self.bn(out)       out = P.call(P.look(self, "bn").bn, out)
                              if out is P.pending: P.hold(lambda: out)
-    out += x                 out = P.add_to(out, P.keep(x))()
+    out += x                 out = P.call(P.add_to, out, P.keep(x))
     return out * x           return P.plain(out) * P.plain(x)
 
 Every other operation gets its operands from `real` or `plain`, which run the deferred norm first.
@@ -65,8 +65,8 @@ def _ask(method: str, place: ast.AST, *args: ast.expr) -> ast.Call:
     return ast.copy_location(ast.Call(_of_the_pass(method, place), list(args), []), place)
 
 
-def _take(step: ast.expr) -> ast.Call:
-    return ast.copy_location(ast.Call(step, [], []), step)
+def _add(name: str, place: ast.AST, operands: list[ast.expr]) -> ast.Call:
+    return _ask("call", place, _of_the_pass(name, place), *operands)
 
 
 def _look_up(method: str, node: ast.Attribute, owner: ast.expr) -> ast.expr:
@@ -79,9 +79,9 @@ def _if_pending(guarded: ast.expr, original: ast.expr) -> ast.expr:
     return ast.copy_location(choice, original)
 
 
-def _give_cell(method: str, name: str, place: ast.AST) -> ast.stmt:
+def _give_cell(name: str, place: ast.AST) -> ast.stmt:
     no_arguments = ast.arguments([], [], None, [], [], None, [])
-    give = _ask(method, place, ast.Lambda(no_arguments, ast.Name(name, ast.Load())))
+    give = _ask("hold", place, ast.Lambda(no_arguments, ast.Name(name, ast.Load())))
     test = ast.Compare(ast.Name(name, ast.Load()), [ast.Is()], [_of_the_pass("pending", place)])
     return ast.copy_location(ast.If(test, [ast.Expr(give)], []), place)
 
@@ -191,7 +191,7 @@ class _Rewriter:
         if _is_a_simple_call(node):
             return self._call(node, live)
         if _is_a_sum(node):
-            return _take(_ask("add", node, *self._operands([node.left, node.right], live)))
+            return _add("add", node, self._operands([node.left, node.right], live))
         if _is_an_item(node):
             # The key is a name or a constant, so it can be read twice.
             node.value = _ask("index", node, *self._operands([node.value, _key_of(node)], live))
@@ -222,7 +222,7 @@ class _Rewriter:
             ast.keyword(keyword.arg, value)
             for keyword, value in zip(node.keywords, values[len(node.args) :])
         ]
-        return _take(call)
+        return call
 
     def condition(self, node: Any, live: Names) -> Any:
         live |= _names_in(node)
@@ -325,13 +325,11 @@ class _Rewriter:
         target = self._target_of(node)
         if target and _is_a_sum(node):
             operands = [ast.copy_location(ast.Name(target, ast.Load()), node), node.value]
-            value: ast.expr = _take(
-                _ask("add_to", node, *self._operands(operands, live - {target}))
-            )
-            return [_assign(target, value), _give_cell("receive", target, node)]
+            value: ast.expr = _add("add_to", node, self._operands(operands, live - {target}))
+            return [_assign(target, value), _give_cell(target, node)]
         if target:
             value = self.deferrable(node.value, live - {target})
-            hold = [] if isinstance(value, ast.Constant) else [_give_cell("hold", target, node)]
+            hold = [] if isinstance(value, ast.Constant) else [_give_cell(target, node)]
             return [_assign(target, value), *hold]
         if isinstance(node, ast.Return) and node.value:
             node.value = self.deferrable(node.value, frozenset())
@@ -376,7 +374,7 @@ def rewrite(function: ast.FunctionDef, code: CodeType) -> None:
     first = function.body[0]
     # Another function could read a cell at any time. Leaving out self makes its attributes cheap.
     locals_ = frozenset(code.co_varnames) - {*code.co_cellvars, "self"}
-    start = [_give_cell("receive", a.arg, first) for a in named if a.arg in locals_]
+    start = [_give_cell(a.arg, first) for a in named if a.arg in locals_]
     start += [_reassign(a.arg, "unwrap", first) for a in named if a.arg not in locals_]
     for rest in filter(None, (arguments.vararg, arguments.kwarg)):
         start.append(_reassign(rest.arg, "unwrap_all", first))

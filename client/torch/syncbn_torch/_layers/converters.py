@@ -14,10 +14,10 @@ from syncbn_torch._groups.scope import Scope
 from syncbn_torch._links import models
 from syncbn_torch._links.link import Layer, link_of
 
-from . import linking
+from . import linking, timm
 from .convert import convert_layer, revert_layer
 
-_TIMMS = "timm.layers.norm_act", "SyncBatchNormAct"
+_TIMMS = timm.HOME, "SyncBatchNormAct"
 _SETTINGS = "num_features", "eps", "momentum", "affine", "track_running_stats"
 _TENSORS = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
 

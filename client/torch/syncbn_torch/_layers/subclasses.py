@@ -23,7 +23,7 @@ from syncbn_torch._ops import checkpoint
 from syncbn_torch._ops.activations import IDENTITY
 from syncbn_torch._ops.call import Call, Running, call_of
 
-from . import route
+from . import route, timm
 from .history import History
 
 # Those of torch.batch_norm, which has another order than the functional one.
@@ -205,12 +205,20 @@ def _run_own(
     return _watch(catcher, forward, layer, *args, **kwargs)
 
 
+def _run_timms(otherwise: Callable[..., object], layer: Any, /, *args: Any, **kwargs: Any) -> object:
+    if timm.is_a_usual_call(layer, *args, **kwargs):
+        return layer.act(layer.drop(run_inherited(layer, args[0], None, None)))
+    return otherwise(layer, *args, **kwargs)
+
+
 def wrap_forward(kind: type[nn.Module]) -> None:
     dispatcher.OWN_FORWARDS.require()
     own = kind.forward
     if own in wrappers:
         return
     _syncbn_run = functools.partial(_run_own, own, "mask" in inspect.signature(own).parameters)
+    if timm.is_its_forward(own):
+        _syncbn_run = functools.partial(_run_timms, _syncbn_run)
     plain_prepare = getattr(kind, "__prepare_scriptable__", lambda layer: layer)
 
     def forward(self: Layer, /, *args: object, **kwargs: object) -> object:
