@@ -35,10 +35,10 @@ static bool make_gradients(struct backward *backward, const struct backward_call
         bool is_wanted, is_vector = i == GRAD_WEIGHT || i == GRAD_BIAS;
         if (!take_bool(PySequence_GetItem(wanted, i), &is_wanted))
             return false;
-        backward->returns_grad_y = is_wanted && i == GRAD_RESIDUAL && given->may_return_grad_y &&
+        backward->returns_grad_y = is_wanted && i == GRAD_RESIDUAL &&
                                    fusion->activation == SYNCBN_IDENTITY &&
                                    !backward->call.mask.object;
-        if (!is_wanted || backward->returns_grad_y || (i == GRAD_X && fusion->coefficients))
+        if (!is_wanted || backward->returns_grad_y)
             continue;
         PyObject *made = is_vector && weight == Py_None
                              ? CALL(bound.empty_vector, x, given->parameter_dtype)
@@ -47,6 +47,15 @@ static bool make_gradients(struct backward *backward, const struct backward_call
             return false;
     }
     return inputs >= 0;
+}
+
+static bool take_gradients(struct backward *backward, const struct backward_call *given)
+{
+    for (int i = !given->transforms; i < GRADS; i++)
+        if (given->grads[i] != Py_None &&
+            !take_new_tensor(share(given->grads[i]), &backward->made[i]))
+            return false;
+    return given->transforms || add_coefficients(&backward->call, given->grads[GRAD_X]);
 }
 
 static bool have_same_layout(const struct tensor *a, const struct tensor *b)
@@ -124,17 +133,21 @@ static bool call_library(PyObject *link, collective function, const struct backw
 static PyObject *run(const struct backward_call *given, const struct backward *backward)
 {
     if (!given->convolution)
-        return call_library(given->link, run_backward, backward) ? Py_BuildValue("") : NULL;
+        return call_library(given->link, run_backward, backward) ? share(Py_None) : NULL;
     if (!call_library(given->link, run_post, backward))
         return NULL;
-    PyObject *results = PyObject_CallObject(bound.convolution_backward, given->convolution);
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    if (!call_library(given->link, run_wait, backward))
-        Py_CLEAR(results);
-    if (type)
-        PyErr_Restore(type, error, traceback);
-    return results;
+    OWNED results = PyObject_CallObject(bound.convolution_backward, given->convolution);
+    OWNED error = take_error();
+    bool has_waited = call_library(given->link, run_wait, backward);
+    return (error ? restore_error(error) : has_waited) ? share(results) : NULL;
+}
+
+static PyObject *pack_gradients(const struct backward *backward, PyObject *grad_y)
+{
+    const struct tensor *made = backward->made;
+    PyObject *residual = backward->returns_grad_y ? grad_y : made[GRAD_RESIDUAL].object;
+    return PyTuple_Pack(GRADS + 1, or_none(made[GRAD_X].object), or_none(made[GRAD_WEIGHT].object),
+                        or_none(made[GRAD_BIAS].object), or_none(residual), Py_None);
 }
 
 PyObject *layer_backward(const struct backward_call *given)
@@ -150,20 +163,16 @@ PyObject *layer_backward(const struct backward_call *given)
                  read_like(&call->x, "the gradient", given->grad_y, &backward.grad_y) &&
                  read_like(&call->x, "the gradient", given->other_grad_y, &backward.other_grad_y) &&
                  read_like(&call->x, "what was saved with it", kept[KEPT_GATE], &backward.gate) &&
-                 add_mask(call, kept[KEPT_MASK]) && add_coefficients(call, given->coefficients) &&
+                 add_mask(call, kept[KEPT_MASK]) &&
                  (backward.args.saved = read_saved(call, given->saved)) &&
-                 make_gradients(&backward, given) && place_tensors(&backward) &&
+                 (given->grads ? take_gradients : make_gradients)(&backward, given) &&
+                 place_tensors(&backward) &&
                  take_name(call, CALL_METHOD(given->link, names.name_for_backward, given->saved));
-    PyObject *last = ready || refuse(given->link) ? run(given, &backward) : NULL;
-    struct tensor *made = backward.made;
-    PyObject *first = made[GRAD_X].object ? made[GRAD_X].object : given->coefficients;
-    PyObject *residual = backward.returns_grad_y ? given->grad_y : made[GRAD_RESIDUAL].object;
-    PyObject *result = last ? PyTuple_Pack(GRADS + 1, first, or_none(made[GRAD_WEIGHT].object),
-                                           or_none(made[GRAD_BIAS].object), or_none(residual), last)
-                            : NULL;
+    OWNED last = ready || refuse(given->link) ? run(given, &backward) : NULL;
+    PyObject *result =
+        last && !given->grads ? pack_gradients(&backward, given->grad_y) : share(last);
     for (int i = 0; i < MADE; i++)
-        Py_XDECREF(made[i].object);
-    Py_XDECREF(last);
+        Py_XDECREF(backward.made[i].object);
     Py_XDECREF(call->name);
     return result;
 }

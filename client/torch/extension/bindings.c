@@ -33,8 +33,7 @@ static void bind_object(PyObject *objects, const char *name, PyObject **place)
     PyObject *object = PyDict_GetItemString(objects, name), *old = *place;
     if (!object)
         return;
-    Py_INCREF(object);
-    *place = object;
+    *place = share(object);
     Py_XDECREF(old);
 }
 
@@ -71,5 +70,5 @@ PyObject *bind_objects(PyObject *module, PyObject *nothing, PyObject *objects)
     PyObject *capsule = PyDict_GetItemString(objects, "dlpack");
     if (capsule)
         bind_dlpack(capsule);
-    return PyErr_Occurred() ? NULL : Py_BuildValue("");
+    return PyErr_Occurred() ? NULL : share(Py_None);
 }

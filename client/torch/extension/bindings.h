@@ -22,14 +22,14 @@
     F(BadInput) F(Unfit) F(describe) F(has_no_properties) F(is_grad_enabled) \
     F(forward_ad) F(dispatch_modes) F(function_modes) F(is_tracing) F(has_transforms) \
     F(traces_before_dispatch) F(apply) F(needs_the_norm) F(dispatch_backward) \
-    F(connect) F(new_coefficients) F(as_tensor) F(convolution_backward) \
+    F(connect) F(convolution_backward) \
     F(Deferred) F(scalars) F(norms) F(uses) F(followed) F(hooked) F(FunctionType) F(MethodType) \
     F(Module) F(ModuleCall) F(outer_call) F(inner_call) F(own_hooks) F(modules) F(global_hooks) \
     F(function_of)
 
 /* Interned, for looking up attributes. */
 #define NAMES(F) \
-    F(shape) F(dtype) F(device) F(untyped_storage) \
+    F(shape) F(dtype) F(device) F(untyped_storage) F(set_) \
     F(is_cpu) F(is_cuda) F(_is_profiler_enabled) F(_current_level) \
     F(group) F(name) F(encoded) F(pending) F(name_for_backward) F(recall) F(record) \
     F(run_skipping) F(observer) F(refusal) F(watch_gpu) \
@@ -67,8 +67,10 @@ PyObject *bind_objects(PyObject *module, PyObject *nothing, PyObject *objects);
 #define CALL(...) PyObject_CallFunctionObjArgs(__VA_ARGS__, NULL)
 #define CALL_METHOD(...) PyObject_CallMethodObjArgs(__VA_ARGS__, NULL)
 
-#define WITH_KEYWORDS(name, function) \
-    {name, (PyCFunction)(void (*)(void))(function), METH_VARARGS | METH_KEYWORDS, NULL}
+#define WITH_KEYWORDS(name, function)                                                              \
+    {                                                                                              \
+        name, (PyCFunction)(void (*)(void))(function), METH_VARARGS | METH_KEYWORDS, NULL          \
+    }
 
 static inline void release(PyObject **variable)
 {

@@ -67,8 +67,11 @@ double *read_saved(struct call *call, PyObject *saved)
     if (!take_address(CALL(bound.storage_data_ptr, saved), &data) ||
         !take_int(CALL(bound.storage_nbytes, saved), &size))
         return NULL;
-    if (data && size == size_of_saved(call))
-        return place_saved(call, data);
-    PyErr_SetString(bound.Unfit, "its statistics have come back with another size");
-    return NULL;
+    if (!data || size != size_of_saved(call)) {
+        PyErr_SetString(bound.Unfit, "its statistics have come back with another size");
+        return NULL;
+    }
+    call->fusion.parameters = (double *)data + call->x.sizes[1] * 2;
+    call->fusion.valid = (double *)data + call->x.sizes[1] * 4;
+    return data;
 }

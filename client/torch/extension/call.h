@@ -22,13 +22,6 @@ static inline int64_t size_of_saved(const struct call *call)
     return (call->x.sizes[1] * 4 + (call->mask.object != NULL)) * (int64_t)sizeof(double);
 }
 
-static inline double *place_saved(struct call *call, double *saved)
-{
-    call->fusion.parameters = saved + call->x.sizes[1] * 2;
-    call->fusion.valid = saved + call->x.sizes[1] * 4;
-    return saved;
-}
-
 static inline syncbn_input as_input(const struct tensor *tensor)
 {
     return (syncbn_input){tensor->data, tensor->strides};
@@ -66,5 +59,5 @@ bool add_coefficients(struct call *call, PyObject *coefficients);
 /* Takes over `name`, a Name. */
 bool take_name(struct call *call, PyObject *name);
 
-/* Of the storage that forward has made. The call has its mask already. */
+/* Of the storage of a Saved. The call has its mask already. */
 double *read_saved(struct call *call, PyObject *saved);

@@ -5,13 +5,11 @@ static bool reject(PyObject *object, const char *rule, ...)
 {
     va_list arguments;
     va_start(arguments, rule);
-    PyObject *text = PyUnicode_FromFormatV(rule, arguments);
+    OWNED text = PyUnicode_FromFormatV(rule, arguments);
     va_end(arguments);
-    PyObject *found = text ? CALL(bound.describe, object) : NULL;
+    OWNED found = text ? CALL(bound.describe, object) : NULL;
     if (found)
         PyErr_Format(bound.Unfit, "%U is %U", text, found);
-    Py_XDECREF(text);
-    Py_XDECREF(found);
     return false;
 }
 
@@ -40,11 +38,8 @@ bool read_like(const struct tensor *x, const char *role, PyObject *object, struc
         (tensor->device == x->device && tensor->dtype == x->dtype && tensor->dims == x->dims &&
          memcmp(tensor->sizes, x->sizes, x->dims * sizeof *x->sizes) == 0))
         return true;
-    PyObject *wanted = CALL(bound.describe, x->object);
-    if (wanted)
-        reject(object, "the input is %U, but %s", wanted, role);
-    Py_XDECREF(wanted);
-    return false;
+    OWNED wanted = CALL(bound.describe, x->object);
+    return wanted && reject(object, "the input is %U, but %s", wanted, role);
 }
 
 bool read_mask(const struct tensor *x, PyObject *object, struct tensor *mask)

@@ -14,21 +14,17 @@ static bool finally(bool succeeded, PyObject *function, PyObject *argument)
 {
     if (succeeded)
         return take_nothing(CALL(function, argument));
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
+    OWNED error = take_error();
     take_nothing(CALL(function, argument));
-    PyErr_Restore(type, value, traceback);
-    return false;
+    return restore_error(error);
 }
 
 static bool call_locked(PyObject *group, PyObject *caller, collective function,
                         const void *arguments)
 {
-    PyObject *handle = PyObject_GetAttr(group, names.handle);
+    OWNED handle = PyObject_GetAttr(group, names.handle);
     void *native;
-    bool found = handle && take_address(PyObject_GetAttr(handle, names.value), &native);
-    Py_XDECREF(handle);
-    if (!found)
+    if (!handle || !take_address(PyObject_GetAttr(handle, names.value), &native))
         return false;
     PyThreadState *thread = PyEval_SaveThread();
     syncbn_status status = function(native, arguments);
@@ -39,11 +35,9 @@ static bool call_locked(PyObject *group, PyObject *caller, collective function,
 
 bool call_group(PyObject *group, PyObject *caller, collective function, const void *arguments)
 {
-    PyObject *lock = PyObject_GetAttr(group, names.lock);
-    bool done = lock && take_nothing(CALL(bound.acquire, lock)) &&
-                finally(call_locked(group, caller, function, arguments), bound.release, lock);
-    Py_XDECREF(lock);
-    return done;
+    OWNED lock = PyObject_GetAttr(group, names.lock);
+    return lock && take_nothing(CALL(bound.acquire, lock)) &&
+           finally(call_locked(group, caller, function, arguments), bound.release, lock);
 }
 
 /* The default stream cannot be captured. */
@@ -62,15 +56,12 @@ static bool call_on_gpu(PyObject *group, PyObject *link, int device, void *strea
     if (!take_bool(PyObject_GetAttr(group, names.is_on_gpu), &is_watched) ||
         (!is_watched && !take_nothing(CALL_METHOD(link, names.watch_gpu))))
         return false;
-    PyObject *before = call_with_int(bound.exchange_device, device);
+    OWNED before = call_with_int(bound.exchange_device, device);
     if (!before)
         return false;
     bool has_changed = PyLong_AsLongLong(before) != device;
     bool done = call_group(group, link, function, arguments) && note_capture(group, stream);
-    if (has_changed)
-        done = finally(done, bound.restore_device, before);
-    Py_DECREF(before);
-    return done;
+    return has_changed ? finally(done, bound.restore_device, before) : done;
 }
 
 bool call_layer(PyObject *link, const char *direction, int device, void *stream,
@@ -79,33 +70,19 @@ bool call_layer(PyObject *link, const char *direction, int device, void *stream,
     bool is_profiled;
     if (!take_bool(read_global(bound.profiler, names._is_profiler_enabled), &is_profiled))
         return false;
-    PyObject *close_range = NULL;
-    if (is_profiled) {
-        close_range = PyObject_CallMethod(link, "open_range", "s", direction);
-        if (!close_range)
-            return false;
-    }
-    PyObject *group = PyObject_GetAttr(link, names.group);
+    OWNED close_range =
+        is_profiled ? PyObject_CallMethod(link, "open_range", "s", direction) : NULL;
+    OWNED group = !is_profiled || close_range ? PyObject_GetAttr(link, names.group) : NULL;
     bool done =
         group && (device == HOST ? call_group(group, link, function, arguments)
                                  : call_on_gpu(group, link, device, stream, function, arguments));
-    if (close_range)
-        done = finally(done, close_range, NULL);
-    Py_XDECREF(close_range);
-    Py_XDECREF(group);
-    return done;
+    return close_range ? finally(done, close_range, NULL) : done;
 }
 
 bool refuse(PyObject *link)
 {
     if (PyErr_ExceptionMatches(bound.Unfit) || !PyErr_ExceptionMatches(PyExc_Exception))
         return false;
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    PyErr_NormalizeException(&type, &error, &traceback);
-    raise_error(CALL_METHOD(link, names.refusal, error));
-    Py_XDECREF(type);
-    Py_XDECREF(error);
-    Py_XDECREF(traceback);
-    return false;
+    OWNED error = take_error();
+    return raise_error(CALL_METHOD(link, names.refusal, error));
 }

@@ -7,16 +7,15 @@ static _Thread_local PyObject *checkpoint; /* owned; NULL for None */
 
 PyObject *layer_get_checkpoint(PyObject *module, PyObject *nothing)
 {
-    return Py_BuildValue("O", or_none(checkpoint));
+    return share(or_none(checkpoint));
 }
 
 PyObject *layer_set_checkpoint(PyObject *module, PyObject *context)
 {
     PyObject *old = checkpoint;
-    checkpoint = context == Py_None ? NULL : context;
-    Py_XINCREF(checkpoint);
+    checkpoint = context == Py_None ? NULL : share(context);
     Py_XDECREF(old);
-    return Py_BuildValue("");
+    return share(Py_None);
 }
 
 struct forward {
@@ -69,41 +68,34 @@ static PyObject *make_saved(const struct call *call)
 {
     if (call->x.device == HOST)
         return call_with_int(bound.UntypedStorage, size_of_saved(call));
-    PyObject *device = PyObject_GetAttr(call->x.object, names.device);
-    PyObject *keywords = device ? Py_BuildValue("{ON}", names.device, device) : NULL;
-    PyObject *arguments = keywords ? Py_BuildValue("(L)", (long long)size_of_saved(call)) : NULL;
-    PyObject *saved = arguments ? PyObject_Call(bound.UntypedStorage, arguments, keywords) : NULL;
-    Py_XDECREF(arguments);
-    Py_XDECREF(keywords);
-    return saved;
+    OWNED keywords =
+        Py_BuildValue("{ON}", names.device, PyObject_GetAttr(call->x.object, names.device));
+    OWNED arguments = keywords ? Py_BuildValue("(L)", (long long)size_of_saved(call)) : NULL;
+    return arguments ? PyObject_Call(bound.UntypedStorage, arguments, keywords) : NULL;
 }
 
-static PyObject *recall_or_make_saved(struct forward *forward, PyObject *link)
-{
-    if (checkpoint) {
-        PyObject *earlier = CALL_METHOD(checkpoint, names.recall, link, forward->call.x.object);
-        forward->recomputes = earlier != Py_None;
-        if (forward->recomputes)
-            return earlier;
-        Py_DECREF(earlier);
-    }
-    return make_saved(&forward->call);
-}
-
-static bool make_outputs(struct forward *forward, PyObject *link)
+static bool find_saved(struct forward *forward, PyObject *link, const struct places *places)
 {
     struct call *call = &forward->call;
-    if (!call->fusion.coefficients && !make_like(call->x.object, &forward->y))
-        return false;
-    forward->saved = recall_or_make_saved(forward, link);
-    void *saved;
-    if (!forward->saved || !take_address(CALL(bound.storage_data_ptr, forward->saved), &saved))
-        return false;
+    OWNED earlier =
+        checkpoint ? CALL_METHOD(checkpoint, names.recall, link, call->x.object) : share(Py_None);
+    forward->recomputes = earlier != Py_None;
+    forward->saved = forward->recomputes ? share(earlier)
+                     : places            ? share(places->saved)
+                                         : make_saved(call);
+    return forward->saved && (forward->args.saved = read_saved(call, forward->saved));
+}
+
+static bool place_tensors(struct forward *forward, const struct places *places)
+{
+    struct call *call = &forward->call;
+    bool has_result = !places              ? make_like(call->x.object, &forward->y)
+                      : places->transforms ? take_new_tensor(share(places->first), &forward->y)
+                                           : add_coefficients(call, places->first);
     forward->args.x = as_input(&call->x);
     forward->args.y = as_output(&forward->y);
-    forward->args.saved = place_saved(call, saved);
     call->fusion.residual = as_input(&forward->residual);
-    return true;
+    return has_result;
 }
 
 static syncbn_status run_forward(syncbn_group *group, const void *arguments)
@@ -117,12 +109,9 @@ static syncbn_status run_forward(syncbn_group *group, const void *arguments)
 
 static bool note_pending(PyObject *link, PyObject *saved)
 {
-    PyObject *pending = PyObject_GetAttr(link, names.pending);
-    PyObject *reference = pending ? PyWeakref_NewRef(saved, NULL) : NULL;
-    bool noted = reference && take_nothing(CALL(bound.deque_append, pending, reference));
-    Py_XDECREF(pending);
-    Py_XDECREF(reference);
-    return noted;
+    OWNED pending = PyObject_GetAttr(link, names.pending);
+    OWNED reference = pending ? PyWeakref_NewRef(saved, NULL) : NULL;
+    return reference && take_nothing(CALL(bound.deque_append, pending, reference));
 }
 
 static bool borrow(PyObject *object, PyObject *name, PyObject **field)
@@ -149,8 +138,8 @@ bool read_call(PyObject *call, PyObject *fields[FIELDS])
     return unpack(fields[MEAN], &fields[MEAN], 3);
 }
 
-PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward, PyObject *earlier,
-                        PyObject *coefficients)
+PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward,
+                        const struct places *places)
 {
     struct forward forward = {.args.wants_backward = wants_backward};
     struct call *call = &forward.call;
@@ -162,18 +151,17 @@ PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward, PyO
         read_number(fields[EPS], &call->layer.eps) &&
         read_momentum(fields[MOMENTUM], &call->layer) &&
         read_like(&call->x, "z", fields[RESIDUAL], &forward.residual) &&
-        add_mask(call, fields[MASK]) && add_earlier(&forward, earlier) &&
-        add_coefficients(call, coefficients) &&
+        add_mask(call, fields[MASK]) && (!places || add_earlier(&forward, places->earlier)) &&
         take_bool(PyObject_GetAttr(link, names.run_skipping), &call->fusion.ignores_empty) &&
-        make_outputs(&forward, link) && take_name(call, PyObject_GetAttr(link, names.name));
+        place_tensors(&forward, places) && find_saved(&forward, link, places) &&
+        take_name(call, PyObject_GetAttr(link, names.name));
     bool done =
         (ready || refuse(link)) &&
         call_layer(link, "forward", call->x.device, call->batch.stream, run_forward, &forward) &&
         (forward.recomputes || note_pending(link, forward.saved)) &&
         (!checkpoint ||
          take_nothing(CALL_METHOD(checkpoint, names.record, link, fields[X], forward.saved)));
-    PyObject *first = forward.y.object ? forward.y.object : coefficients;
-    PyObject *result = done ? PyTuple_Pack(2, first, forward.saved) : NULL;
+    PyObject *result = done ? PyTuple_Pack(2, or_none(forward.y.object), forward.saved) : NULL;
     Py_XDECREF(forward.y.object);
     Py_XDECREF(forward.saved);
     Py_XDECREF(call->name);
@@ -191,10 +179,8 @@ PyObject *layer_recompute(PyObject *module, PyObject *arguments)
     bool ready = begin_call(call, x, (PyObject *[]){Py_None, Py_None}, activation) &&
                  read_like(&call->x, "z", residual, &forward.residual) && add_mask(call, mask) &&
                  (forward.args.saved = read_saved(call, forward.saved)) &&
-                 make_like(x, &forward.y) && take_name(call, PyObject_GetAttr(link, names.name));
-    forward.args.x = as_input(&call->x);
-    forward.args.y = as_output(&forward.y);
-    call->fusion.residual = as_input(&forward.residual);
+                 place_tensors(&forward, NULL) &&
+                 take_name(call, PyObject_GetAttr(link, names.name));
     if (!ready ||
         !call_layer(link, "recompute", call->x.device, call->batch.stream, run_forward, &forward))
         Py_CLEAR(forward.y.object);

@@ -10,10 +10,17 @@ enum { MEAN = INPUTS, VARIANCE, BATCHES, LINK, ACTIVATION, EPS, MOMENTUM, MASK, 
 /* Borrows the fields of a Call. */
 bool read_call(PyObject *call, PyObject *fields[FIELDS]);
 
-/* Returns y and the storage of a Saved. `earlier` and `coefficients` may be None. If not, the
- * latter is filled, and takes the place of y. */
-PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward, PyObject *earlier,
-                        PyObject *coefficients);
+/* What an operator has allocated, all borrowed. */
+struct places {
+    PyObject *first;   /* y, or without `transforms` the coefficients */
+    PyObject *saved;   /* a storage */
+    PyObject *earlier; /* None, or the running statistics that the call's are filled from */
+    bool transforms;
+};
+
+/* Returns y and the storage of a Saved. It allocates those if `places` is NULL. */
+PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward,
+                        const struct places *places);
 
 /* This thread's innermost context from checkpoint.py, or None. */
 PyObject *layer_get_checkpoint(PyObject *module, PyObject *nothing);

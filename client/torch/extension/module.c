@@ -18,7 +18,7 @@ static PyObject *forward(PyObject *module, PyObject *arguments)
     PyObject *call, *fields[FIELDS];
     int wants_backward;
     return PyArg_ParseTuple(arguments, "Op", &call, &wants_backward) && read_call(call, fields)
-               ? layer_forward(fields, wants_backward, Py_None, Py_None)
+               ? layer_forward(fields, wants_backward, NULL)
                : NULL;
 }
 
@@ -60,7 +60,7 @@ static PyObject *sit_out(PyObject *module, PyObject *arguments)
         done = read_statistics(PyTuple_GetItem(entries, (Py_ssize_t)i), &layers.each[i]);
     done = done && call_group(group, group, run_sit_out, &layers);
     PyMem_Free(layers.each);
-    return done ? Py_BuildValue("") : NULL;
+    return done ? share(Py_None) : NULL;
 }
 
 static PyMethodDef functions[] = {

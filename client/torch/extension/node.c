@@ -60,10 +60,8 @@ static PyObject *parameter_dtype(PyObject *const inputs[INPUTS])
 
 PyObject *take_first(PyObject *tuple)
 {
-    PyObject *first = tuple ? PyTuple_GetItem(tuple, 0) : NULL;
-    Py_XINCREF(first);
-    Py_XDECREF(tuple);
-    return first;
+    OWNED taken = tuple;
+    return taken ? share(PyTuple_GetItem(taken, 0)) : NULL;
 }
 
 /* A node's attribute `notes`. Second derivatives need the bias's place in the graph, but not its
@@ -82,20 +80,15 @@ enum {
 static bool keep(PyObject *node, const struct node_call *call, PyObject *results)
 {
     PyObject *y_and_saved[2], *const *fields = call->fields;
-    PyObject *kept = unpack(results, y_and_saved, 2) ? choose_kept(fields, y_and_saved[0]) : NULL;
-    PyObject *save = kept ? PyObject_GetAttr(node, names.save_for_backward) : NULL;
-    PyObject *dtype =
+    OWNED kept = unpack(results, y_and_saved, 2) ? choose_kept(fields, y_and_saved[0]) : NULL;
+    OWNED save = kept ? PyObject_GetAttr(node, names.save_for_backward) : NULL;
+    OWNED dtype =
         save && take_nothing(PyObject_CallObject(save, kept)) ? parameter_dtype(fields) : NULL;
-    PyObject *notes =
+    OWNED notes =
         dtype ? PyTuple_Pack(NOTES, fields[LINK], y_and_saved[1], fields[ACTIVATION], fields[EPS],
                              fields[BIAS], dtype, call->dispatch == Py_None ? Py_True : Py_False)
               : NULL;
-    bool is_kept = notes && PyObject_SetAttr(node, names.notes, notes) == 0;
-    Py_XDECREF(notes);
-    Py_XDECREF(dtype);
-    Py_XDECREF(save);
-    Py_XDECREF(kept);
-    return is_kept;
+    return notes && PyObject_SetAttr(node, names.notes, notes) == 0;
 }
 
 /* It goes round autograd, which takes longer over an argument that is no tensor than over one that
@@ -112,7 +105,7 @@ PyObject *node_forward(PyObject *module, PyObject *arguments)
         return NULL;
     PyObject *results =
         call->dispatch == Py_None
-            ? layer_forward(call->fields, call->wants_backward, Py_None, Py_None)
+            ? layer_forward(call->fields, call->wants_backward, NULL)
             : CALL(call->dispatch, call->object, call->wants_backward ? Py_True : Py_False);
     if (results && !keep(node, call, results))
         Py_CLEAR(results);
@@ -159,20 +152,18 @@ static PyObject *differentiate(PyObject *node, PyObject *grad_y, PyObject *const
                                PyObject *tensors)
 {
     bool is_direct;
-    PyObject *wanted = PyObject_GetAttr(node, names.needs_input_grad), *grads = NULL;
+    OWNED wanted = PyObject_GetAttr(node, names.needs_input_grad);
+    PyObject *grads = NULL;
     struct backward_call call = {.link = notes[NOTED_LINK],
                                  .grad_y = grad_y,
                                  .other_grad_y = Py_None,
                                  .saved = notes[NOTED_SAVED],
                                  .activation = notes[NOTED_ACTIVATION],
                                  .parameter_dtype = notes[NOTED_DTYPE],
-                                 .wanted = wanted,
-                                 .coefficients = Py_None,
-                                 .may_return_grad_y = true};
+                                 .wanted = wanted};
     if (wanted && unpack(tensors, call.kept, KEPT) &&
         may_go_directly(node, notes, wanted, &is_direct) && is_direct)
         grads = layer_backward(&call);
-    Py_XDECREF(wanted);
     if (grads || (PyErr_Occurred() && !PyErr_ExceptionMatches(bound.Unfit)))
         return grads;
     PyErr_Clear();
@@ -181,13 +172,11 @@ static PyObject *differentiate(PyObject *node, PyObject *grad_y, PyObject *const
 
 static PyObject *apply(PyObject *node, PyObject *grad_y)
 {
-    PyObject *notes[NOTES], *tuple = PyObject_GetAttr(node, names.notes);
-    PyObject *tensors =
+    PyObject *notes[NOTES];
+    OWNED tuple = PyObject_GetAttr(node, names.notes);
+    OWNED tensors =
         tuple && unpack(tuple, notes, NOTES) ? PyObject_GetAttr(node, names.saved_tensors) : NULL;
-    PyObject *grads = tensors ? differentiate(node, grad_y, notes, tensors) : NULL;
-    Py_XDECREF(tensors);
-    Py_XDECREF(tuple);
-    return grads;
+    return tensors ? differentiate(node, grad_y, notes, tensors) : NULL;
 }
 
 PyObject *node_make_apply(PyObject *module, PyObject *node_class)

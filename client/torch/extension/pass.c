@@ -313,24 +313,19 @@ PyObject *make_pass_class(void)
         {0},
     };
     static PyMethodDef methods[] = {
-        {"keep", keep, METH_O, NULL},
-        {"drop", drop, METH_O, NULL},
-        {"hold", hold, METH_O, NULL},
-        {"settle", settle, METH_O, NULL},
-        {"unwrap", unwrap, METH_O, NULL},
-        {"unwrap_all", unwrap_all, METH_O, NULL},
-        {"real", real, METH_O, NULL},
-        {"plain", plain, METH_O, NULL},
-        WITH_KEYWORDS("call", call),
-        WITH_KEYWORDS("follow", enter),
-        WITH_KEYWORDS("run", run),
-        {0},
+        {"keep", keep, METH_O, NULL},     {"drop", drop, METH_O, NULL},
+        {"hold", hold, METH_O, NULL},     {"settle", settle, METH_O, NULL},
+        {"unwrap", unwrap, METH_O, NULL}, {"unwrap_all", unwrap_all, METH_O, NULL},
+        {"real", real, METH_O, NULL},     {"plain", plain, METH_O, NULL},
+        WITH_KEYWORDS("call", call),      WITH_KEYWORDS("follow", enter),
+        WITH_KEYWORDS("run", run),        {0},
     };
     static PyType_Slot slots[] = {
         {Py_tp_members, members}, {Py_tp_methods, methods},    {Py_tp_traverse, traverse},
         {Py_tp_clear, clear},     {Py_tp_dealloc, deallocate}, {0},
     };
     static PyType_Spec spec = {"extension.Pass", sizeof(struct pass), 0,
-                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+                               slots};
     return PyType_FromSpec(&spec);
 }

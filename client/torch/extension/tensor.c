@@ -98,10 +98,9 @@ bool read_tensor(PyObject *object, struct tensor *tensor)
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_RuntimeError))
         return false;
     PyErr_Clear();
-    PyObject *kind = PyObject_GetAttrString(type, "__name__");
+    OWNED kind = PyObject_GetAttrString(type, "__name__");
     if (kind)
         PyErr_Format(bound.Unfit, "a %S has no dense memory of its own; pass a plain tensor", kind);
-    Py_XDECREF(kind);
     return false;
 }
 

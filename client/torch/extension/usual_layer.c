@@ -61,7 +61,7 @@ static PyObject *run(struct node_call *call)
         !take_bool(PyObject_CallObject(bound.is_grad_enabled, NULL), &has_graph))
         return NULL;
     if (!has_graph)
-        return take_first(layer_forward(fields, false, Py_None, Py_None));
+        return take_first(layer_forward(fields, false, NULL));
     for (int i = 0; i < RESIDUAL && !call->wants_backward; i++)
         if (fields[i] != Py_None &&
             !take_bool(PyObject_GetAttr(fields[i], names.requires_grad), &call->wants_backward))
@@ -73,7 +73,7 @@ static PyObject *or_none_if_unusual(PyObject *y)
 {
     if (!y && PyErr_Occurred() && PyErr_ExceptionMatches(bound.Unfit))
         PyErr_Clear();
-    return y || PyErr_Occurred() ? y : Py_BuildValue("");
+    return y || PyErr_Occurred() ? y : share(Py_None);
 }
 
 PyObject *run_usual_call(PyObject *module, PyObject *object)
@@ -89,7 +89,7 @@ PyObject *run_usual_layer(PyObject *module, PyObject *arguments)
     if (!PyArg_UnpackTuple(arguments, "run_usual_layer", 5, 5, &layer, &fields[X],
                            &fields[RESIDUAL], &fields[ACTIVATION], &fields[MASK]))
         return NULL;
-    PyObject *state = PyObject_GetAttr(layer, names.__dict__);
+    OWNED state = PyObject_GetAttr(layer, names.__dict__);
     bool is_plain;
     if (state && take_bool(CALL(bound.has_no_properties, Py_TYPE(layer)), &is_plain) && is_plain &&
         find_attributes(state, fields)) {
@@ -100,6 +100,5 @@ PyObject *run_usual_layer(PyObject *module, PyObject *arguments)
         for (int i = 0; i < FIELDS; i++)
             Py_DECREF(fields[i]);
     }
-    Py_XDECREF(state);
     return or_none_if_unusual(y);
 }

@@ -6,7 +6,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from typing import Any, Callable, Optional, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch import fx
@@ -17,10 +17,43 @@ _DRIVER = "torch._inductor.compile_fx"
 _ORDER = Feature("Inductor might reorder the layers", warns=False)
 _LEAN = Feature("compiled layers cost the host more")
 
-# It takes an operator, its values, and what generated Python may call in the operator's place.
-# Values are Inductor's stand-ins for tensors.
-CallOperator = Callable[[object, Sequence[object], Optional[str]], Sequence[object]]
-Lowering = Callable[[CallOperator, fx.Node, Sequence[object]], Sequence[object]]
+
+class Emitter(NamedTuple):
+    """Adds operations to the graph that is being lowered. Its values stand for tensors."""
+
+    graph: Any
+    kernel: Any
+    box: Any
+    layout: Any
+    empty_strided: Any
+
+    def call(self, operator: object, values: Sequence[object], direct: str | None) -> list[object]:
+        """`direct` is what generated Python may call in the operator's place."""
+        graph, first = self.graph, len(self.graph.operations)
+        results = self.kernel.create(operator, *values) or ()
+        for each in graph.operations[first:] if direct and not graph.cpp_wrapper else ():
+            if getattr(each, "op_overload", None) is operator:
+                each.python_kernel_name = direct
+        return [None if each is None else self.box.create(each) for each in results]
+
+    def in_memory(self, value: object) -> Any:
+        """The same, with strides that will stay as they are."""
+        stored = self.kernel.realize_input(value)
+        stored.freeze_layout()
+        return stored
+
+    def empty(self, example: torch.Tensor, like: Any = None, *, is_kept: bool = False) -> object:
+        """In the order of `like`, or else contiguous. The memory of one that is kept is never
+        reused."""
+        sizes = [each if isinstance(each, int) else each.node.expr for each in example.shape]
+        strides = None if like is None else self.layout.same_ordered(sizes, like.get_stride())
+        result = self.empty_strided(sizes, strides, dtype=example.dtype, device=example.device)
+        if is_kept:
+            self.graph.never_reuse_buffers.add(result.get_name())
+        return result
+
+
+Lowering = Callable[[Emitter, fx.Node, Sequence[Any]], Sequence[object]]
 
 # What `extend` adds.
 before_autograd: list[Callable[[fx.Graph], None]] = []
@@ -96,19 +129,15 @@ def estimate(size: Any) -> int:
 
 def _add_lowerings() -> bool:
     table, state = _find_lowerings(_LEAN)
-    kernel = _LEAN.find("torch._inductor.ir:FallbackKernel", lambda kind: kind.create)
+    kernel = _LEAN.find("torch._inductor.ir:FallbackKernel", lambda kind: kind.realize_input)
     box = _LEAN.find("torch._inductor.ir:TensorBox", lambda kind: kind.create)
-
-    def call(operator: object, values: Sequence[object], direct: str | None) -> list[object]:
-        graph, first = state.graph, len(state.graph.operations)
-        results = kernel.create(operator, *values)
-        for each in graph.operations[first:] if direct and not graph.cpp_wrapper else ():
-            if getattr(each, "op_overload", None) is operator:
-                each.python_kernel_name = direct
-        return [None if each is None else box.create(each) for each in results]
+    layout = _LEAN.find("torch._inductor.ir:FlexibleLayout", lambda kind: kind.same_ordered)
 
     def run(lower: Lowering, *values: object) -> tuple[object, ...]:
-        return tuple(lower(call, state.graph.current_node, values))
+        emit = Emitter(
+            state.graph, kernel, box, layout, table[torch.ops.aten.empty_strided.default]
+        )
+        return tuple(lower(emit, state.graph.current_node, values))
 
     if _LEAN.works:
         table.update({key: functools.partial(run, lower) for key, lower in lowerings.items()})

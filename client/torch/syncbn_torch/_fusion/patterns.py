@@ -120,7 +120,9 @@ def register() -> None:
     for kind, (name, *options) in _MODULES.items():
         forward = kind.forward
         if is_pytorchs(forward) and forward.__code__.co_names == ("F", name, *options):
-            handle(uses, forward, partial(_activate_module, kind, forward.__globals__, name, options))
+            handle(
+                uses, forward, partial(_activate_module, kind, forward.__globals__, name, options)
+            )
     forward = nn.Identity.forward
     if is_pytorchs(forward) and not forward.__code__.co_names:
         handle(uses, forward, _pass_on)

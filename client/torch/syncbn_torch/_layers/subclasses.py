@@ -205,7 +205,9 @@ def _run_own(
     return _watch(catcher, forward, layer, *args, **kwargs)
 
 
-def _run_timms(otherwise: Callable[..., object], layer: Any, /, *args: Any, **kwargs: Any) -> object:
+def _run_timms(
+    otherwise: Callable[..., object], layer: Any, /, *args: Any, **kwargs: Any
+) -> object:
     if timm.is_a_usual_call(layer, *args, **kwargs):
         return layer.act(layer.drop(run_inherited(layer, args[0], None, None)))
     return otherwise(layer, *args, **kwargs)

@@ -199,3 +199,10 @@ def find_link(key: int, token: Tensor | None) -> Link:
         message = "the graph trains a synchronized layer that this process does not have"
         raise SyncBNError(message, "STATE")
     return link
+
+
+def find_connected(key: int, token: Tensor | None) -> Link:
+    link = find_link(key, token)
+    if not link.is_connected():
+        link.connect()
+    return link

@@ -30,16 +30,14 @@ def recompute(
     /,
 ) -> Tensor: ...
 
-# These take the fields of a Forward and of a Backward. In place of raising Unfit, they return
-# fallback(error, fields). The first returns its result and a Saved. It updates the running
+# These take the fields of a Forward and of a Backward, and then the tensors for their results. In
+# place of raising Unfit, they return fallback(error, fields). The first updates the running
 # statistics, or fills them from `earlier`. The second may get the arguments of a
-# convolution_backward too. It runs that during its exchange, and returns its results too.
+# convolution_backward too. It runs that during its exchange, and returns its results.
 def forward_operator(
     fallback: Callable[[Exception, Any], Any], earlier: Sequence[_Maybe] | None, /, *fields: object
-) -> tuple[Tensor, Tensor]: ...
-def backward_operator(
-    fallback: Callable[[Exception, Any], Any], /, *fields: object
-) -> tuple[_Maybe, ...]: ...
+) -> None: ...
+def backward_operator(fallback: Callable[[Exception, Any], Any], /, *fields: object) -> Any: ...
 
 # Returns the fields of a Kept.
 def choose_kept(
@@ -59,7 +57,6 @@ def run_usual_layer(
     layer: nn.Module, x: Tensor, residual: _Maybe, activation: object, mask: _Maybe, /
 ) -> _Maybe: ...
 def run_usual_call(call: object, /) -> _Maybe: ...
-
 def only_calls_forward(module: nn.Module, /) -> bool: ...
 
 class Pass:

@@ -74,11 +74,9 @@ class _Decomposed(torch.autograd.Function):
 # The compiler's front end takes an operator as one call, and its back end looks inside this kind.
 operators.library.define(f"decomposed_batch_norm{operators.FORWARD_SCHEMA}")
 operators.library.impl("decomposed_batch_norm", _Decomposed.apply, "CompositeImplicitAutograd")
-operators.library.define(
+operators.define(
     "normalize(Tensor x, Tensor? mask, Tensor saved, int activation, float negative_slope, "
-    "int key, Tensor? token) -> Tensor"
-)
-operators.library.impl("normalize", _normalize, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "syncbn::normalize", lambda x, *_: torch.empty_like(x), lib=operators.library
+    "int key, Tensor? token) -> Tensor",
+    _normalize,
+    lambda x, *_: torch.empty_like(x),
 )

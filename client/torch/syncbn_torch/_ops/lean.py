@@ -1,27 +1,28 @@
 """How Inductor runs the operators. With another backend, they are slower but just as right.
 
-The traced operators stay functional. Where a graph only copies a layer's new running statistics
-over the old ones, it gets an operator that declares their update in place. The generated code calls
-the extension directly, since the dispatcher would cost more than the layer.
+The traced operators stay functional. Each is lowered to one that fills tensors which the compiler
+has allocated. Where a graph only copies a layer's new running statistics over the old ones, that
+updates them in place. The generated code calls the extension directly, since the dispatcher would
+cost more than the layer.
 """
 
 from __future__ import annotations
 
 import operator
-from functools import partial
 from typing import Any, Sequence
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from syncbn_torch._compat import compiler, inductor
+from syncbn_torch._compat.inductor import Emitter
 
 from . import backward_graph, neighbours, operators
-from .operators import RUNNING, library
+from .operators import BACKWARD_ARGUMENTS, RUNNING, Backward, Forward, define
 
-_OPS = torch.ops.syncbn
 # Among the results of a node with an effect, after the token, y and the statistics.
 _FIRST_UPDATED = 3
+_FIELDS = len(Backward._fields)
 
 
 def _is_a_copy(node: fx.Node) -> bool:
@@ -29,7 +30,7 @@ def _is_a_copy(node: fx.Node) -> bool:
 
 
 def _is_a_layer(node: fx.Node) -> bool:
-    return _OPS.batch_norm.default in node.args
+    return operators.FORWARD in node.args
 
 
 def _is_updated(tensor: Any) -> bool:
@@ -53,56 +54,71 @@ def _may_update_in_place(node: fx.Node, running: Sequence[object]) -> bool:
     )
 
 
-def _lower_forward(
-    call: inductor.CallOperator, node: fx.Node, values: Sequence[object]
-) -> Sequence[object]:
+def _lower_forward(emit: Emitter, node: fx.Node, values: Sequence[Any]) -> Sequence[object]:
     if not _may_update_in_place(node, node.args[-len(values) :][RUNNING]):
-        return call(_OPS.batch_norm.default, values, None)
-    return *call(_OPS.batch_norm_.default, values, "torch.ops.syncbn.update"), *values[RUNNING]
+        return emit.call(operators.FORWARD, values, None)
+    given, (_, first, saved, *_) = Forward(*values), node.meta["val"]
+    x = emit.in_memory(given.x)
+    results = emit.empty(first, x if given.transforms else None), emit.empty(saved, is_kept=True)
+    emit.call(_FORWARD_INTO, (*given._replace(x=x), *results), "torch.ops.syncbn.forward_into")
+    return *results, *values[RUNNING]
 
 
-def _lower_backward(
-    lean: object, call: inductor.CallOperator, _node: fx.Node, values: Sequence[object]
-) -> Sequence[object]:
-    return call(lean, values, "torch.ops.syncbn.differentiate")
+def _lower_backward(emit: Emitter, node: fx.Node, values: Sequence[Any]) -> Sequence[object]:
+    given, convolution = Backward(*values[:_FIELDS]), values[_FIELDS:]
+    x = emit.in_memory(given.x)
+    layouts = x if given.transforms else None, None, None, x
+    grads = [
+        emit.empty(example, layout) if is_wanted else None
+        for example, layout, is_wanted in zip(node.meta["val"][1:], layouts, given.wanted)
+    ]
+    lean = _OVERLAPPED_INTO if convolution else _BACKWARD_INTO
+    arguments = *given._replace(x=x), *grads, *convolution
+    return *grads, *emit.call(lean, arguments, "torch.ops.syncbn.backward_into")
 
 
-def _fake_update(*arguments: Any) -> tuple[Tensor, ...]:
-    return operators.fake_forward(*arguments)[:2]
+def _fake_convolution(*arguments: Any) -> Any:
+    return torch.ops.aten.convolution_backward(*arguments[-_CONVOLUTION.count(",") - 1 :])
 
 
-def _fake_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
-    given, convolution = operators.split_backward(arguments)
-    more = torch.ops.aten.convolution_backward(*convolution) if convolution else ()
-    return *operators.only_wanted(operators.fake_backward(*given), given), *more
+def _fake_overlapped(*arguments: Any) -> Any:
+    return *operators.fake_backward(*arguments[:_FIELDS]), *_fake_convolution(*arguments)
 
 
-_UPDATE = operators.FORWARD_ARGUMENTS.format("(a!)", "(b!)", "(c!)") + " -> (Tensor, Tensor)"
-_GRADIENTS = operators.BACKWARD_ARGUMENTS + " -> (Tensor?, Tensor?, Tensor?, Tensor?)"
-_OVERLAPPED = (
-    f"{operators.BACKWARD_ARGUMENTS[:-1]}, Tensor grad_output, Tensor input, Tensor kernel, "
-    "SymInt[]? bias_sizes, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, "
-    "SymInt[] output_padding, SymInt groups, bool[3] output_mask) -> "
-    "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
+_UPDATED = operators.FORWARD_ARGUMENTS.format("(a!)", "(b!)", "(c!)")
+_GRADS = "Tensor(a!)? first, Tensor(b!)? of_weight, Tensor(c!)? of_bias, Tensor(d!)? of_residual"
+_CONVOLUTION = (
+    "Tensor grad_output, Tensor input, Tensor kernel, SymInt[]? bias_sizes, SymInt[] stride, "
+    "SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups, "
+    "bool[3] output_mask"
 )
-for _name, _schema, _real, _fake in (
-    ("batch_norm_", _UPDATE, operators.update, _fake_update),
-    ("wanted_gradients", _GRADIENTS, operators.wanted_gradients, _fake_gradients),
-    ("overlapped_gradients", _OVERLAPPED, operators.wanted_gradients, _fake_gradients),
-):
-    library.define(_name + _schema)
-    library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"syncbn::{_name}", _fake, lib=library)
+_FORWARD_INTO = define(
+    f"batch_norm_({_UPDATED}, Tensor(d!) first, Tensor(e!) saved) -> ()",
+    operators.forward_into,
+    lambda *_: None,
+)
+_BACKWARD_INTO = define(
+    f"gradients_({BACKWARD_ARGUMENTS}, {_GRADS}) -> ()", operators.backward_into, lambda *_: None
+)
+_OVERLAPPED_INTO = define(
+    f"overlapped_({BACKWARD_ARGUMENTS}, {_GRADS}, {_CONVOLUTION}) -> (Tensor, Tensor, Tensor)",
+    operators.backward_into,
+    _fake_convolution,
+)
+# It is only ever in a graph that is about to be lowered.
+_OVERLAPPED = define(
+    f"overlapped_gradients({BACKWARD_ARGUMENTS}, {_CONVOLUTION}) -> ({', '.join(['Tensor?'] * 7)})",
+    None,
+    _fake_overlapped,
+)
 
 # Generated code imports nothing of ours.
-vars(_OPS).update(update=operators.update, differentiate=operators.wanted_gradients)
+vars(torch.ops.syncbn).update(
+    forward_into=operators.forward_into, backward_into=operators.backward_into
+)
 inductor.before_autograd.append(neighbours.take_neighbours)
 inductor.after_autograd.append(backward_graph.take_forks)
-if compiler.declare_ordered([_OPS.overlapped_gradients.default]):
+if compiler.declare_ordered([_OVERLAPPED]):
     inductor.after_autograd.append(backward_graph.overlap_weight_gradients)
-inductor.lowerings[_OPS.batch_norm.default] = _lower_forward
-for _traced, _lean in (
-    (_OPS.batch_norm_backward.default, _OPS.wanted_gradients.default),
-    (_OPS.overlapped_gradients.default, _OPS.overlapped_gradients.default),
-):
-    inductor.lowerings[_traced] = partial(_lower_backward, _lean)
+inductor.lowerings[operators.FORWARD] = _lower_forward
+inductor.lowerings[operators.BACKWARD] = inductor.lowerings[_OVERLAPPED] = _lower_backward

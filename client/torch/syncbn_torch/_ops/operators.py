@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import importlib.metadata
 from functools import partial
-from typing import Any, Callable, Iterable, NamedTuple, NoReturn, Sequence
+from typing import Any, Callable, Iterable, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from syncbn_torch._compat import compiler, inductor
 from syncbn_torch._compat.dispatcher import has_no_values
 from syncbn_torch._errors import SyncBNError
-from syncbn_torch._links.link import Link, find_link
+from syncbn_torch._links.link import Link, find_connected, find_link
 from syncbn_torch._native import extension
 
 from . import second_order
@@ -75,22 +75,26 @@ class Backward(NamedTuple):
 
 RUNNING = slice(Forward._fields.index("running_mean"), Forward._fields.index("batches") + 1)
 FORWARD_ARGUMENTS = (
-    "(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? anchor, "
+    "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? anchor, "
     "Tensor{}? running_mean, Tensor{}? running_var, Tensor{}? batches, int activation, "
     "float negative_slope, float eps, float? momentum, Tensor? mask, bool wants_backward, "
-    "bool transforms, int key, Tensor? token, str version, bool recomputes)"
+    "bool transforms, int key, Tensor? token, str version, bool recomputes"
 )
-FORWARD_SCHEMA = (
-    FORWARD_ARGUMENTS.format("", "", "") + " -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
-)
+FORWARD_SCHEMA = f"({FORWARD_ARGUMENTS.format('', '', '')}) -> ({', '.join(['Tensor'] * 5)})"
 BACKWARD_ARGUMENTS = (
-    "(Tensor grad_y, Tensor x, Tensor? gate, Tensor? weight, Tensor? mask, Tensor saved, "
+    "Tensor grad_y, Tensor x, Tensor? gate, Tensor? weight, Tensor? mask, Tensor saved, "
     "int activation, float negative_slope, ScalarType parameter_dtype, bool[4] wanted, "
-    "bool transforms, int key, Tensor? token, Tensor? other_grad_y)"
+    "bool transforms, int key, Tensor? token, Tensor? other_grad_y"
 )
 library = torch.library.Library("syncbn", "DEF")
-library.define(f"batch_norm{FORWARD_SCHEMA}")
-library.define(f"batch_norm_backward{BACKWARD_ARGUMENTS} -> (Tensor, Tensor, Tensor, Tensor)")
+
+
+def define(schema: str, real: Callable[..., Any] | None, fake: Callable[..., Any]) -> Any:
+    name = library.define(schema)
+    if real:
+        library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"syncbn::{name}", fake, lib=library)
+    return getattr(torch.ops.syncbn, name).default
 
 
 def _or_empty(x: Tensor, tensors: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
@@ -105,9 +109,10 @@ def _activation_of(given: Forward | Backward) -> Activation:
     return Activation(given.activation, given.negative_slope)
 
 
-def _new_coefficients(x: Tensor) -> Tensor:
-    dtype = torch.float64 if x.dtype is torch.float64 else torch.float32
-    return torch.empty(4, x.size(1), dtype=dtype, device=x.device)
+def _new_first(x: Tensor, given: Forward | Backward) -> Tensor:
+    if given.transforms:
+        return torch.empty_like(x)
+    return x.new_empty(4, x.size(1), dtype=torch.promote_types(x.dtype, torch.float32))
 
 
 def as_tensor(saved: UntypedStorage) -> Tensor:
@@ -121,45 +126,43 @@ def as_storage(saved: Tensor, like: Tensor) -> UntypedStorage:
     return (saved if is_whole else saved.clone()).untyped_storage()
 
 
-def _connect(key: int, token: Tensor | None) -> Link:
-    link = find_link(key, token)
-    link.connect()
-    return link
-
-
 def _refuse(kind: type[Forward | Backward], error: Exception, arguments: Any) -> NoReturn:
     given = kind(*arguments[: len(kind._fields)])
     raise find_link(given.key, given.token).refusal(error) from None
 
 
+def _allocate_forward(given: Forward) -> list[Any]:
+    x = given.x
+    saved = x.new_empty(Saved.size(x, given.mask), dtype=torch.float64)
+    running = _each(lambda each: each.new_empty(each.shape), given[RUNNING])
+    return [_new_first(x, given), saved, *running]
+
+
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     given = Forward(*arguments)
+    first, saved, mean, variance, batches = results = _allocate_forward(given)
     vectors = given.weight, given.bias, given.running_mean, given.running_var
     weight, bias, *earlier = *_each(Tensor.contiguous, vectors), given.batches
-    mean, variance, batches = updated = _each(torch.empty_like, earlier)
     given = given._replace(
         weight=weight, bias=bias, running_mean=mean, running_var=variance, batches=batches
     )
-    results = extension.forward_operator(partial(_refuse, Forward), tuple(earlier), *given)
-    return *results, *_or_empty(given.x, updated)
+    extension.forward_operator(partial(_refuse, Forward), tuple(earlier), *given, first, saved)
+    return _or_empty(given.x, results)
 
 
-def _update_from_copies(_error: Exception, arguments: Any) -> tuple[Tensor, Tensor]:
-    first, saved, *updated = _forward(*arguments)
-    for old, new in zip(arguments[RUNNING], updated):
+def _forward_from_copies(_error: Exception, arguments: Any) -> None:
+    *fields, first, saved = arguments
+    new_first, new_saved, *updated = _forward(*fields)
+    saved.set_(new_saved)
+    for old, new in zip((first, *fields[RUNNING]), (new_first, *updated)):
         if old is not None:
             old.copy_(new)
-    return first, saved
 
 
 def fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     # Not at import, since loading the compiler takes seconds.
     inductor.repair()
-    given = Forward(*arguments)
-    x, running = given.x, (given.running_mean, given.running_var, given.batches)
-    first = torch.empty_like(x) if given.transforms else _new_coefficients(x)
-    saved = x.new_empty(Saved.size(x, given.mask), dtype=torch.float64)
-    return first, saved, *_or_empty(x, _each(lambda each: each.new_empty(each.shape), running))
+    return _or_empty(arguments[0], _allocate_forward(Forward(*arguments)))
 
 
 def restore(given: Backward) -> Kept:
@@ -172,35 +175,35 @@ def restore(given: Backward) -> Kept:
     return Kept(given.x.to(like), gate, weight, mask)
 
 
-def split_backward(arguments: Sequence[Any]) -> tuple[Backward, Sequence[Any]]:
-    """A convolution's arguments may follow."""
+def _backward_restored(_error: Exception, arguments: Any) -> Any:
     count = len(Backward._fields)
-    return Backward(*arguments[:count]), arguments[count:]
-
-
-def _backward_restored(_error: Exception, arguments: Any) -> tuple[Tensor | None, ...]:
-    given, convolution = split_backward(arguments)
+    given = Backward(*arguments[:count])
     saved = as_tensor(as_storage(given.saved, given.grad_y))
     given = given._replace(saved=saved, **restore(given)._asdict())
-    return extension.backward_operator(partial(_refuse, Backward), *given, *convolution)
+    return extension.backward_operator(partial(_refuse, Backward), *given, *arguments[count:])
 
 
-# As the operators, but one updates the running statistics, and one leaves unwanted gradients None.
-update = partial(extension.forward_operator, _update_from_copies, None)
-wanted_gradients = partial(extension.backward_operator, _backward_restored)
-extension.bind(connect=_connect, new_coefficients=_new_coefficients, as_tensor=as_tensor)
+# As the operators, but they take the tensors for their results, and update the running statistics.
+forward_into = partial(extension.forward_operator, _forward_from_copies, None)
+backward_into = partial(extension.backward_operator, _backward_restored)
+extension.bind(connect=find_connected)
+
+
+def _allocate_backward(given: Backward) -> list[Tensor | None]:
+    x, dtype = given.x.to(given.grad_y), given.parameter_dtype
+    vectors = [x.new_empty(x.shape[1], dtype=dtype) for _ in range(2)]
+    residual = torch.empty_like(x) if given.wanted[3] else None
+    return only_wanted((_new_first(x, given), *vectors, residual), given)
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    return _or_empty(arguments[0], wanted_gradients(*arguments))
+    grads = _allocate_backward(Backward(*arguments))
+    backward_into(*arguments, *grads)
+    return _or_empty(arguments[0], grads)
 
 
 def fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    given = Backward(*arguments)
-    x = given.x
-    first = torch.empty_like(x) if given.transforms else _new_coefficients(x)
-    per_channel = [x.new_empty(x.shape[1], dtype=given.parameter_dtype) for _ in range(2)]
-    return _or_empty(x, only_wanted((first, *per_channel, torch.empty_like(x)), given))
+    return _or_empty(arguments[0], _allocate_backward(Backward(*arguments)))
 
 
 def only_wanted(grads: Iterable[Tensor | None], given: Backward) -> list[Tensor | None]:
@@ -335,16 +338,12 @@ def differentiate_kept(ctx: Any, grad_y: Tensor, *_: object) -> tuple[Tensor | N
     return for_all_inputs(ctx, differentiate(given, ctx.eps, ctx.bias))
 
 
-for _name, _real, _fake in (
-    ("batch_norm", _forward, fake_forward),
-    ("batch_norm_backward", _backward, fake_backward),
-):
-    library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"syncbn::{_name}", _fake, lib=library)
-torch.library.register_autograd(
-    "syncbn::batch_norm", differentiate_kept, setup_context=keep, lib=library
+FORWARD = define(f"batch_norm{FORWARD_SCHEMA}", _forward, fake_forward)
+BACKWARD = define(
+    f"batch_norm_backward({BACKWARD_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    fake_backward,
 )
+torch.library.register_autograd(FORWARD, differentiate_kept, setup_context=keep, lib=library)
 # Without that, the layers run between the compiler's graphs.
-KEEPS_ORDER = compiler.declare_ordered(
-    [torch.ops.syncbn.batch_norm.default, torch.ops.syncbn.batch_norm_backward.default]
-)
+KEEPS_ORDER = compiler.declare_ordered([FORWARD, BACKWARD])
