@@ -17,7 +17,7 @@
 #define BOUND_OBJECTS(F) \
     F(Tensor) F(Parameter) F(dtypes) F(empty_like) F(empty_vector) F(get_num_threads) \
     F(data_ptr) F(is_neg) F(stride) F(get_device) F(copy_) \
-    F(UntypedStorage) F(storage_data_ptr) F(storage_nbytes) F(deque_append) F(acquire) F(release) \
+    F(new_storage) F(storage_data_ptr) F(storage_nbytes) F(deque_append) F(acquire) F(release) \
     F(current_stream) F(exchange_device) F(restore_device) F(is_capturing) F(profiler) \
     F(BadInput) F(Unfit) F(describe) F(has_no_properties) F(is_grad_enabled) \
     F(forward_ad) F(dispatch_modes) F(function_modes) F(is_tracing) F(has_transforms) \

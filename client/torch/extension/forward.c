@@ -67,11 +67,11 @@ static bool add_earlier(struct forward *forward, PyObject *running)
 static PyObject *make_saved(const struct call *call)
 {
     if (call->x.device == HOST)
-        return call_with_int(bound.UntypedStorage, size_of_saved(call));
+        return call_with_int(bound.new_storage, size_of_saved(call));
     OWNED keywords =
         Py_BuildValue("{ON}", names.device, PyObject_GetAttr(call->x.object, names.device));
     OWNED arguments = keywords ? Py_BuildValue("(L)", (long long)size_of_saved(call)) : NULL;
-    return arguments ? PyObject_Call(bound.UntypedStorage, arguments, keywords) : NULL;
+    return arguments ? PyObject_Call(bound.new_storage, arguments, keywords) : NULL;
 }
 
 static bool find_saved(struct forward *forward, PyObject *link, const struct places *places)

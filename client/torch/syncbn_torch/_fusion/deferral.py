@@ -15,7 +15,15 @@ from __future__ import annotations
 import dis
 import itertools
 import operator
-from types import FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace, TracebackType
+from types import (
+    CodeType,
+    FrameType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+    TracebackType,
+)
 from typing import Any, Callable
 
 import torch
@@ -29,9 +37,9 @@ from syncbn_torch._native import extension
 from syncbn_torch._ops import layout
 from syncbn_torch._ops.activations import IDENTITY, Activation, is_a_relu, saves_its_output
 
-from . import guards, reasons
-from .copies import copy_for
+from . import copies, guards, reasons
 from .guards import SCALARS, has_plain_attribute
+from .rewrite import PASS
 
 # Takes the layer, x, the residual and the activation.
 Normalize = Callable[..., Tensor]
@@ -62,14 +70,14 @@ class Deferred:
     the norm has run, only an operand that was evaluated before can still be one."""
 
     __slots__ = ("layer", "normalize", "owns_residual", "reason", "residual", "x", "y")
+    normalize: Normalize
+    layer: Layer
+    x: Tensor
     y: Tensor
+    residual: Tensor | None
     owns_residual: bool
-
-    def __init__(self, normalize: Normalize, layer: Layer, x: Tensor) -> None:
-        self.normalize, self.layer, self.x = normalize, layer, x
-        self.residual: Tensor | None = None
-        # In case it ends up unfused.
-        self.reason = reasons.NOTHING_FOLLOWS
+    # In case it ends up unfused.
+    reason: str
 
     def saves_nothing_new(self, activation: Activation, works_in_place: bool) -> bool:
         """After an addition, backward needs y or the residual. If PyTorch would not have saved that
@@ -98,8 +106,10 @@ class Pass(extension.Pass):
     def defer(self, normalize: Normalize, layer: Layer, x: Tensor) -> Deferred:
         """For the handler of a layer. Nothing else is pending."""
         self.references, self.variables, self.calls = 1, [], []
-        self.pending = Deferred(normalize, layer, x)
-        return self.pending
+        norm = self.pending = Deferred()
+        norm.normalize, norm.layer, norm.x, norm.residual = normalize, layer, x, None
+        norm.reason = reasons.NOTHING_FOLLOWS
+        return norm
 
     def _run(self, norm: Deferred, activation: Activation) -> Tensor:
         norm.layer._syncbn.fusion.expected = norm.reason
@@ -217,10 +227,17 @@ class Pass(extension.Pass):
 
     def copy_of(self, function: FunctionType, args: Any) -> FunctionType | None:
         """For the extension, which follows a call of `function`."""
-        copy = copy_for(function, self)
-        if type(copy) is str and any(each is self.pending for each in args):
-            self.decline(copy)
-        return copy if type(copy) is FunctionType else None
+        code = (copies.known.get(id(function.__code__)) or copies.make(function))[0]
+        if type(code) is not CodeType:
+            if type(code) is str and any(each is self.pending for each in args):
+                self.decline(code)
+            return None
+        names, named = function.__globals__, function.__kwdefaults__
+        copy = FunctionType(code, names, None, function.__defaults__, function.__closure__)
+        # As a default, it is not counted in the error for a wrong number of arguments.
+        copy.__kwdefaults__ = {**named, PASS: self} if named else {PASS: self}
+        copy.__qualname__ = function.__qualname__
+        return copy
 
 
 extension.bind(

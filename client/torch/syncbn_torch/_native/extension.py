@@ -43,7 +43,8 @@ _module.bind(
     Parameter=torch.nn.Parameter,
     dlpack=getattr(Tensor, "__dlpack_c_exchange_api__", None),
     **{name: getattr(Tensor, name) for name in "data_ptr is_neg stride get_device copy_".split()},
-    UntypedStorage=UntypedStorage,
+    # Its __init__ is Python that does nothing.
+    new_storage=functools.partial(UntypedStorage.__new__, UntypedStorage),
     storage_data_ptr=UntypedStorage.data_ptr,
     storage_nbytes=UntypedStorage.nbytes,
     # In the order of syncbn_dtype, and then the counter's and the mask's.
