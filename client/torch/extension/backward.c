@@ -92,6 +92,7 @@ static bool place_tensors(struct backward *backward)
         !match_layout(&call->x, &backward->gate, &made[GATE_COPY]))
         return false;
     syncbn_backward_args *args = &backward->args;
+    args->saved = call->saved;
     args->x = as_input(&call->x);
     args->grad_y = as_input(&backward->grad_y);
     call->fusion.other_grad_y = as_input(&backward->other_grad_y);
@@ -142,6 +143,17 @@ static PyObject *run(const struct backward_call *given, const struct backward *b
     return (error ? restore_error(error) : has_waited) ? share(results) : NULL;
 }
 
+/* Usually a layer's last call is differentiated first, and then no Python need run. */
+static PyObject *find_name(PyObject *link, PyObject *storage)
+{
+    OWNED pending = PyObject_GetAttr(link, names.pending);
+    OWNED own = pending ? PyWeakref_NewRef(storage, NULL) : NULL;
+    OWNED last = own && PySequence_Size(pending) > 0 ? PySequence_GetItem(pending, -1) : NULL;
+    if (!last || last != own || PyList_Size(bound.announcements) > 0)
+        return PyErr_Occurred() ? NULL : CALL_METHOD(link, names.name_for_backward, storage);
+    return PySequence_DelItem(pending, -1) ? NULL : PyObject_GetAttr(link, names.name);
+}
+
 static PyObject *pack_gradients(const struct backward *backward, PyObject *grad_y)
 {
     const struct tensor *made = backward->made;
@@ -163,16 +175,14 @@ PyObject *layer_backward(const struct backward_call *given)
                  read_like(&call->x, "the gradient", given->grad_y, &backward.grad_y) &&
                  read_like(&call->x, "the gradient", given->other_grad_y, &backward.other_grad_y) &&
                  read_like(&call->x, "what was saved with it", kept[KEPT_GATE], &backward.gate) &&
-                 add_mask(call, kept[KEPT_MASK]) &&
-                 (backward.args.saved = read_saved(call, given->saved)) &&
+                 add_mask(call, kept[KEPT_MASK]) && add_saved(call, given->saved) &&
                  (given->grads ? take_gradients : make_gradients)(&backward, given) &&
-                 place_tensors(&backward) &&
-                 take_name(call, CALL_METHOD(given->link, names.name_for_backward, given->saved));
+                 place_tensors(&backward) && take_name(call, find_name(given->link, call->storage));
     OWNED last = ready || refuse(given->link) ? run(given, &backward) : NULL;
     PyObject *result =
         last && !given->grads ? pack_gradients(&backward, given->grad_y) : share(last);
     for (int i = 0; i < MADE; i++)
         Py_XDECREF(backward.made[i].object);
-    Py_XDECREF(call->name);
+    end_call(call);
     return result;
 }

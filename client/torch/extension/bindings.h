@@ -11,18 +11,18 @@
 
 #include <syncbn/syncbn.h>
 
-/* _native/extension.py says what these are, and modules in _ops those from `apply`. Those from
+/* _native/extension.py says what these are, and other modules those from `apply`. Those from
  * `Deferred` are bound when fusion is loaded. */
 // clang-format off
 #define BOUND_OBJECTS(F) \
     F(Tensor) F(Parameter) F(dtypes) F(empty_like) F(empty_vector) F(get_num_threads) \
     F(data_ptr) F(is_neg) F(stride) F(get_device) F(copy_) \
-    F(new_storage) F(storage_data_ptr) F(storage_nbytes) F(deque_append) F(acquire) F(release) \
+    F(new_storage) F(storage_data_ptr) F(deque_append) F(acquire) F(release) \
     F(current_stream) F(exchange_device) F(restore_device) F(is_capturing) F(profiler) \
     F(BadInput) F(Unfit) F(describe) F(has_no_properties) F(is_grad_enabled) \
     F(forward_ad) F(dispatch_modes) F(function_modes) F(is_tracing) F(has_transforms) \
     F(traces_before_dispatch) F(apply) F(needs_the_norm) F(dispatch_backward) \
-    F(connect) F(convolution_backward) \
+    F(find_link) F(announcements) F(convolution_backward) \
     F(Deferred) F(scalars) F(norms) F(uses) F(followed) F(hooked) F(FunctionType) F(MethodType) \
     F(Module) F(ModuleCall) F(outer_call) F(inner_call) F(own_hooks) F(modules) F(global_hooks) \
     F(function_of)

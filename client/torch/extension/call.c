@@ -60,18 +60,33 @@ bool take_name(struct call *call, PyObject *name)
     return call->layer.name != NULL;
 }
 
-double *read_saved(struct call *call, PyObject *saved)
+bool take_storage(struct call *call, PyObject *storage)
 {
     void *data;
-    int64_t size;
-    if (!take_address(CALL(bound.storage_data_ptr, saved), &data) ||
-        !take_int(CALL(bound.storage_nbytes, saved), &size))
-        return NULL;
-    if (!data || size != size_of_saved(call)) {
-        PyErr_SetString(bound.Unfit, "its statistics have come back with another size");
-        return NULL;
-    }
-    call->fusion.parameters = (double *)data + call->x.sizes[1] * 2;
-    call->fusion.valid = (double *)data + call->x.sizes[1] * 4;
-    return data;
+    call->storage = storage;
+    if (!storage || !take_address(CALL(bound.storage_data_ptr, storage), &data))
+        return false;
+    call->saved = data;
+    call->fusion.parameters = call->saved + call->x.sizes[1] * 2;
+    call->fusion.valid = call->saved + call->x.sizes[1] * 4;
+    return true;
+}
+
+bool add_saved(struct call *call, PyObject *saved)
+{
+    if (!PyObject_TypeCheck(saved, (PyTypeObject *)bound.Tensor))
+        return take_storage(call, share(saved));
+    struct tensor values;
+    if (!read_tensor(saved, &values) ||
+        !take_storage(call, CALL_METHOD(saved, names.untyped_storage)))
+        return false;
+    return (values.dtype == SYNCBN_FLOAT64 && values.device == call->x.device &&
+            values.data == call->saved && contiguous_length(&values) == length_of_saved(call)) ||
+           PyErr_Format(bound.Unfit, "its statistics have come back in another form");
+}
+
+void end_call(struct call *call)
+{
+    Py_XDECREF(call->name);
+    Py_XDECREF(call->storage);
 }

@@ -4,7 +4,9 @@
 #include "client/torch/extension/checks.h"
 
 struct call {
-    PyObject *name; /* owned; the bytes of layer.name */
+    PyObject *name;    /* owned; the bytes of layer.name */
+    PyObject *storage; /* owned; of `saved`. It tells which forward call a backward one is for */
+    double *saved;
     struct tensor x, mask;
     syncbn_layer layer;
     syncbn_batch batch;
@@ -17,9 +19,9 @@ static inline struct channels channels_of(const struct call *call)
 }
 
 /* As Saved in call.py: the statistics, the parameters, and the count of a mask. */
-static inline int64_t size_of_saved(const struct call *call)
+static inline int64_t length_of_saved(const struct call *call)
 {
-    return (call->x.sizes[1] * 4 + (call->mask.object != NULL)) * (int64_t)sizeof(double);
+    return call->x.sizes[1] * 4 + (call->mask.object != NULL);
 }
 
 static inline syncbn_input as_input(const struct tensor *tensor)
@@ -59,5 +61,9 @@ bool add_coefficients(struct call *call, PyObject *coefficients);
 /* Takes over `name`, a Name. */
 bool take_name(struct call *call, PyObject *name);
 
-/* Of the storage of a Saved. The call has its mask already. */
-double *read_saved(struct call *call, PyObject *saved);
+/* For a call that has its mask already. The first takes over the storage of a Saved, which may be
+ * NULL. The second borrows that or a tensor, which hooks may have changed. */
+bool take_storage(struct call *call, PyObject *storage);
+bool add_saved(struct call *call, PyObject *saved);
+
+void end_call(struct call *call);

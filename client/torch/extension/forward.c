@@ -22,7 +22,6 @@ struct forward {
     struct call call;
     struct tensor residual;
     struct tensor y; /* owned */
-    PyObject *saved; /* owned */
     bool recomputes; /* with the statistics of an earlier call */
     syncbn_layer earlier;
     syncbn_forward_args args;
@@ -66,24 +65,25 @@ static bool add_earlier(struct forward *forward, PyObject *running)
 /* A storage, since a tensor takes twice as long to make. */
 static PyObject *make_saved(const struct call *call)
 {
+    const long long size = length_of_saved(call) * (long long)sizeof(double);
     if (call->x.device == HOST)
-        return call_with_int(bound.new_storage, size_of_saved(call));
+        return call_with_int(bound.new_storage, size);
     OWNED keywords =
         Py_BuildValue("{ON}", names.device, PyObject_GetAttr(call->x.object, names.device));
-    OWNED arguments = keywords ? Py_BuildValue("(L)", (long long)size_of_saved(call)) : NULL;
+    OWNED arguments = keywords ? Py_BuildValue("(L)", size) : NULL;
     return arguments ? PyObject_Call(bound.new_storage, arguments, keywords) : NULL;
 }
 
 static bool find_saved(struct forward *forward, PyObject *link, const struct places *places)
 {
     struct call *call = &forward->call;
-    OWNED earlier =
-        checkpoint ? CALL_METHOD(checkpoint, names.recall, link, call->x.object) : share(Py_None);
+    OWNED earlier = checkpoint ? CALL_METHOD(checkpoint, names.recall, link, call->x.object,
+                                             or_none(call->mask.object))
+                               : share(Py_None);
     forward->recomputes = earlier != Py_None;
-    forward->saved = forward->recomputes ? share(earlier)
-                     : places            ? share(places->saved)
-                                         : make_saved(call);
-    return forward->saved && (forward->args.saved = read_saved(call, forward->saved));
+    return forward->recomputes ? take_storage(call, share(earlier))
+           : places            ? add_saved(call, places->saved)
+                               : take_storage(call, make_saved(call));
 }
 
 static bool place_tensors(struct forward *forward, const struct places *places)
@@ -92,6 +92,7 @@ static bool place_tensors(struct forward *forward, const struct places *places)
     bool has_result = !places              ? make_like(call->x.object, &forward->y)
                       : places->transforms ? take_new_tensor(share(places->first), &forward->y)
                                            : add_coefficients(call, places->first);
+    forward->args.saved = call->saved;
     forward->args.x = as_input(&call->x);
     forward->args.y = as_output(&forward->y);
     call->fusion.residual = as_input(&forward->residual);
@@ -153,18 +154,19 @@ PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward,
         read_like(&call->x, "z", fields[RESIDUAL], &forward.residual) &&
         add_mask(call, fields[MASK]) && (!places || add_earlier(&forward, places->earlier)) &&
         take_bool(PyObject_GetAttr(link, names.run_skipping), &call->fusion.ignores_empty) &&
-        place_tensors(&forward, places) && find_saved(&forward, link, places) &&
+        find_saved(&forward, link, places) && place_tensors(&forward, places) &&
         take_name(call, PyObject_GetAttr(link, names.name));
     bool done =
         (ready || refuse(link)) &&
         call_layer(link, "forward", call->x.device, call->batch.stream, run_forward, &forward) &&
-        (forward.recomputes || note_pending(link, forward.saved)) &&
-        (!checkpoint ||
-         take_nothing(CALL_METHOD(checkpoint, names.record, link, fields[X], forward.saved)));
-    PyObject *result = done ? PyTuple_Pack(2, or_none(forward.y.object), forward.saved) : NULL;
-    Py_XDECREF(forward.y.object);
-    Py_XDECREF(forward.saved);
-    Py_XDECREF(call->name);
+        (forward.recomputes || note_pending(link, call->storage)) &&
+        (!checkpoint || take_nothing(CALL_METHOD(checkpoint, names.record, link, fields[X],
+                                                 fields[MASK], call->storage))) &&
+        (!(places && forward.recomputes) ||
+         take_nothing(CALL_METHOD(places->saved, names.set_, call->storage)));
+    OWNED y = forward.y.object;
+    PyObject *result = !done ? NULL : places ? share(Py_None) : PyTuple_Pack(2, y, call->storage);
+    end_call(call);
     return result;
 }
 
@@ -172,18 +174,17 @@ PyObject *layer_recompute(PyObject *module, PyObject *arguments)
 {
     struct forward forward = {.recomputes = true};
     struct call *call = &forward.call;
-    PyObject *link, *x, *mask, *residual, *activation;
-    if (!PyArg_UnpackTuple(arguments, "recompute", 6, 6, &link, &x, &mask, &residual,
-                           &forward.saved, &activation))
+    PyObject *link, *x, *mask, *residual, *saved, *activation;
+    if (!PyArg_UnpackTuple(arguments, "recompute", 6, 6, &link, &x, &mask, &residual, &saved,
+                           &activation))
         return NULL;
     bool ready = begin_call(call, x, (PyObject *[]){Py_None, Py_None}, activation) &&
                  read_like(&call->x, "z", residual, &forward.residual) && add_mask(call, mask) &&
-                 (forward.args.saved = read_saved(call, forward.saved)) &&
-                 place_tensors(&forward, NULL) &&
+                 add_saved(call, saved) && place_tensors(&forward, NULL) &&
                  take_name(call, PyObject_GetAttr(link, names.name));
     if (!ready ||
         !call_layer(link, "recompute", call->x.device, call->batch.stream, run_forward, &forward))
         Py_CLEAR(forward.y.object);
-    Py_XDECREF(call->name);
+    end_call(call);
     return forward.y.object;
 }

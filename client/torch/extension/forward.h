@@ -13,12 +13,12 @@ bool read_call(PyObject *call, PyObject *fields[FIELDS]);
 /* What an operator has allocated, all borrowed. */
 struct places {
     PyObject *first;   /* y, or without `transforms` the coefficients */
-    PyObject *saved;   /* a storage */
+    PyObject *saved;   /* in a checkpoint's second pass, it gets the storage of the first */
     PyObject *earlier; /* None, or the running statistics that the call's are filled from */
     bool transforms;
 };
 
-/* Returns y and the storage of a Saved. It allocates those if `places` is NULL. */
+/* Returns None, or if `places` is NULL a new y and the storage of a Saved. */
 PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward,
                         const struct places *places);
 

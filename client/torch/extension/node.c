@@ -8,18 +8,23 @@ static bool ask(PyObject *question, bool *answer)
     return take_bool(PyObject_CallObject(question, NULL), answer);
 }
 
-bool find_watchers(bool *is_watched)
+/* Those of a backward pass. A tracer would have seen the forward pass too, and torch.func gives it
+ * a gradient that has no memory. */
+static bool find_modes(bool *is_watched)
 {
     int64_t dual_level;
     if (!take_int(read_global(bound.forward_ad, names._current_level), &dual_level))
         return false;
     *is_watched = dual_level >= 0;
-    PyObject *questions[] = {bound.dispatch_modes, bound.is_tracing, bound.has_transforms, NULL};
-    for (size_t i = 0; !*is_watched && questions[i]; i++)
-        if (!ask(questions[i], is_watched))
-            return false;
-    return *is_watched || (ask(bound.function_modes, is_watched) &&
-                           (!*is_watched || ask(bound.traces_before_dispatch, is_watched)));
+    return (*is_watched || ask(bound.dispatch_modes, is_watched)) &&
+           (*is_watched || (ask(bound.function_modes, is_watched) &&
+                            (!*is_watched || ask(bound.traces_before_dispatch, is_watched))));
+}
+
+bool find_watchers(bool *is_watched)
+{
+    return find_modes(is_watched) && (*is_watched || ask(bound.is_tracing, is_watched)) &&
+           (*is_watched || ask(bound.has_transforms, is_watched));
 }
 
 PyObject *node_is_watched(PyObject *module, PyObject *nothing)
@@ -140,7 +145,7 @@ static bool may_go_directly(PyObject *node, PyObject *const notes[NOTES], PyObje
                             bool *may)
 {
     bool has_graph, is_watched;
-    if (!ask(bound.is_grad_enabled, &has_graph) || !find_watchers(&is_watched))
+    if (!ask(bound.is_grad_enabled, &has_graph) || !find_modes(&is_watched))
         return false;
     *may = notes[NOTED_IS_DIRECT] == Py_True && !has_graph && !is_watched;
     bool has_residual = PySequence_Size(wanted) > RESIDUAL;

@@ -2,7 +2,6 @@
 
 #include "client/torch/extension/backward.h"
 #include "client/torch/extension/forward.h"
-#include "client/torch/extension/tensor.h"
 
 /* Between `fallback` or `earlier` and the results are the fields of Forward and Backward in
  * operators.py. */
@@ -31,38 +30,15 @@ static PyObject *or_fall_back(PyObject *results, PyObject *fallback, PyObject *a
     return given ? CALL(fallback, error, given) : NULL;
 }
 
-/* It is the storage that tells which forward call a backward one belongs to. */
-static PyObject *storage_of(PyObject *saved, PyObject *other)
-{
-    struct tensor values, like;
-    void *start;
-    if (!read_tensor(saved, &values) || !read_tensor(other, &like))
-        return NULL;
-    OWNED storage = CALL_METHOD(saved, names.untyped_storage);
-    if (!storage || !take_address(CALL(bound.storage_data_ptr, storage), &start))
-        return NULL;
-    if (values.dtype == SYNCBN_FLOAT64 && values.device == like.device && values.data == start &&
-        contiguous_length(&values) >= 0)
-        return share(storage);
-    return PyErr_Format(bound.Unfit, "its statistics have come back in another form");
-}
-
 static PyObject *run_forward(const struct forward *in)
 {
-    OWNED link = CALL(bound.connect, in->key, in->token);
-    OWNED saved = link ? storage_of(in->saved, in->first) : NULL;
-    OWNED activation = saved ? PyTuple_Pack(2, in->activation, in->negative_slope) : NULL;
+    OWNED link = CALL(bound.find_link, in->key, in->token, Py_True);
+    OWNED activation = link ? PyTuple_Pack(2, in->activation, in->negative_slope) : NULL;
     PyObject *const fields[FIELDS] = {in->x,      in->weight,   in->bias,     in->residual,
                                       in->mean,   in->variance, in->batches,  link,
                                       activation, in->eps,      in->momentum, in->mask};
-    const struct places places = {in->first, saved, in->earlier, in->transforms == Py_True};
-    OWNED results =
-        activation ? layer_forward(fields, in->wants_backward == Py_True, &places) : NULL;
-    /* A checkpoint's second pass has the statistics of its first. */
-    PyObject *used = results ? PyTuple_GetItem(results, 1) : NULL;
-    return used && (used == saved || take_nothing(CALL_METHOD(in->saved, names.set_, used)))
-               ? share(Py_None)
-               : NULL;
+    const struct places places = {in->first, in->saved, in->earlier, in->transforms == Py_True};
+    return activation ? layer_forward(fields, in->wants_backward == Py_True, &places) : NULL;
 }
 
 PyObject *operator_forward(PyObject *module, PyObject *arguments)
@@ -78,14 +54,13 @@ PyObject *operator_forward(PyObject *module, PyObject *arguments)
 
 static PyObject *run_backward(const struct backward *in, PyObject *convolution)
 {
-    OWNED link = CALL(bound.connect, in->key, in->token);
-    OWNED saved = link ? storage_of(in->saved, in->grad_y) : NULL;
-    OWNED activation = saved ? PyTuple_Pack(2, in->activation, in->negative_slope) : NULL;
+    OWNED link = CALL(bound.find_link, in->key, in->token, Py_True);
+    OWNED activation = link ? PyTuple_Pack(2, in->activation, in->negative_slope) : NULL;
     const struct backward_call call = {.link = link,
                                        .grad_y = in->grad_y,
                                        .other_grad_y = in->other_grad_y,
                                        .kept = {in->x, in->gate, in->weight, in->mask},
-                                       .saved = saved,
+                                       .saved = in->saved,
                                        .activation = activation,
                                        .parameter_dtype = in->parameter_dtype,
                                        .grads = in->grads,

@@ -20,6 +20,7 @@ from syncbn_torch._groups import watchdog
 from syncbn_torch._groups.group import Group
 from syncbn_torch._groups.scope import Scope
 from syncbn_torch._groups.session import Session, current_group, session_for
+from syncbn_torch._native import extension
 from syncbn_torch._native.library import add_advice, library
 
 from . import announcement, models
@@ -129,13 +130,12 @@ class Link:
         if announcement.waiting:
             announcement.log_waiting(at_exit=False)
         pending = self.pending
-        if pending and pending[-1]() is saved:
-            pending.pop()
-            return self.name
         for later, call in enumerate(reversed(pending)):
             if call() is saved:
                 del pending[-1 - later]
-                return Name(f"{self.name.text} (its call before the last {later})")
+                if later:
+                    return Name(f"{self.name.text} (its call before the last {later})")
+                break
         return self.name
 
     def backward_is_wanted(self) -> bool:
@@ -188,21 +188,19 @@ def give_paths(model: nn.Module) -> None:
         layer._syncbn.path = layer._syncbn.path or path
 
 
-def find_link(key: int, token: Tensor | None) -> Link:
+def find_link(key: int, token: Tensor | None, connects: bool = False) -> Link:
     """An operator has one or the other. A token that a hook has copied still has its value."""
-    link = (
-        _by_key.get(key)
-        if token is None
-        else _by_token.get(token.data_ptr()) or _by_key.get(int(token))
-    )
-    if link is None:
-        message = "the graph trains a synchronized layer that this process does not have"
-        raise SyncBNError(message, "STATE")
-    return link
-
-
-def find_connected(key: int, token: Tensor | None) -> Link:
-    link = find_link(key, token)
-    if not link.is_connected():
+    try:
+        link = _by_key[key] if token is None else _by_token[token.data_ptr()]
+    except KeyError:
+        found = None if token is None else _by_key.get(int(token))
+        if found is None:
+            message = "the graph trains a synchronized layer that this process does not have"
+            raise SyncBNError(message, "STATE") from None
+        link = found
+    if connects and not link.is_connected():
         link.connect()
     return link
+
+
+extension.bind(find_link=find_link, announcements=announcement.waiting)

@@ -46,7 +46,6 @@ _module.bind(
     # Its __init__ is Python that does nothing.
     new_storage=functools.partial(UntypedStorage.__new__, UntypedStorage),
     storage_data_ptr=UntypedStorage.data_ptr,
-    storage_nbytes=UntypedStorage.nbytes,
     # In the order of syncbn_dtype, and then the counter's and the mask's.
     dtypes=(torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.bool),
     empty_like=torch.empty_like,

@@ -25,7 +25,7 @@ def recompute(
     x: Tensor,
     mask: _Maybe,
     residual: _Maybe,
-    saved: UntypedStorage,
+    saved: UntypedStorage | Tensor,
     activation: object,
     /,
 ) -> Tensor: ...

@@ -26,13 +26,13 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _describe(x: Tensor) -> tuple[object, ...]:
-    return tuple(x.shape), x.device
+def _describe(x: Tensor, mask: Tensor | None) -> tuple[object, ...]:
+    return tuple(x.shape), x.device, *(() if mask is None else ["masked"])
 
 
 class _Record:
-    def __init__(self, link: Link, x: Tensor, saved: UntypedStorage) -> None:
-        self.link, self.input, self.saved = link, _describe(x), saved
+    def __init__(self, link: Link, input: object, saved: UntypedStorage) -> None:
+        self.link, self.input, self.saved = link, input, saved
         self.wants_backward = True
 
 
@@ -48,7 +48,7 @@ class _Context:
         extension.set_checkpoint(self.outer)
         self.outer = None
 
-    def recall(self, link: Link, x: Tensor) -> UntypedStorage | None:
+    def recall(self, link: Link, x: Tensor, mask: Tensor | None) -> UntypedStorage | None:
         """The statistics for this call, if it repeats an earlier one."""
         if x.is_cuda and is_capturing() and not self.began_in_a_capture:
             message = (
@@ -57,11 +57,15 @@ class _Context:
             )
             raise ValueError(message)
         second = _second_pass()
-        return second.next_call(link, x).saved if second else None
+        return second.next_call(link, _describe(x, mask)).saved if second else None
 
-    def record(self, link: Link, x: Tensor, saved: UntypedStorage) -> None:
+    def record(self, link: Link, x: Tensor, mask: Tensor | None, saved: UntypedStorage) -> None:
         second = _second_pass()
-        call = second.calls[second.position - 1] if second else _Record(link, x, saved)
+        call = (
+            second.calls[second.position - 1]
+            if second
+            else _Record(link, _describe(x, mask), saved)
+        )
         context: _Context | None = self
         while context and context is not second:
             context.calls.append(call)
@@ -83,12 +87,12 @@ class _SecondPass(_Context):
                 buffer.data.copy_(copy)
         self.buffers.clear()
 
-    def next_call(self, link: Link, x: Tensor) -> _Record:
+    def next_call(self, link: Link, input: object) -> _Record:
         call = self.calls[self.position] if self.position < len(self.calls) else None
-        if call is None or call.link is not link or call.input != _describe(x):
+        if call is None or call.link is not link or call.input != input:
             first = f'"{call.link.name.text}" on {call.input}' if call else "no further layer"
             message = (
-                f"a checkpoint's second pass calls it on {_describe(x)}, where the first pass "
+                f"a checkpoint's second pass calls it on {input}, where the first pass "
                 f"called {first}; both passes must take the same path"
             )
             raise ValueError(message)

@@ -38,8 +38,8 @@ def _normalize(
     token: Tensor | None,
 ) -> Tensor:
     """It has no effect, so the compiler may run it again for the backward pass."""
-    link, storage = find_link(key, token), operators.as_storage(saved, x)
-    return extension.recompute(link, x, mask, None, storage, Activation(code, slope))
+    link, saved = find_link(key, token), operators.restore_saved(saved, x)
+    return extension.recompute(link, x, mask, None, saved, Activation(code, slope))
 
 
 class _Decomposed(torch.autograd.Function):

@@ -12,13 +12,13 @@ from functools import partial
 from typing import Any, Callable, Iterable, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.autograd import forward_ad
 
 from syncbn_torch._compat import compiler, inductor
 from syncbn_torch._compat.dispatcher import has_no_values
 from syncbn_torch._errors import SyncBNError
-from syncbn_torch._links.link import Link, find_connected, find_link
+from syncbn_torch._links.link import Link, find_link
 from syncbn_torch._native import extension
 
 from . import second_order
@@ -115,15 +115,10 @@ def _new_first(x: Tensor, given: Forward | Backward) -> Tensor:
     return x.new_empty(4, x.size(1), dtype=torch.promote_types(x.dtype, torch.float32))
 
 
-def as_tensor(saved: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.float64, device=saved.device).set_(saved)
-
-
-def as_storage(saved: Tensor, like: Tensor) -> UntypedStorage:
-    """Its own if it can be, since only that tells which forward call it comes from."""
+def restore_saved(saved: Tensor, like: Tensor) -> Tensor:
+    """In its own storage if it can be, since only that tells which forward call it comes from."""
     saved = saved.to(like.device, torch.float64).contiguous()
-    is_whole = saved.untyped_storage().nbytes() == saved.nbytes
-    return (saved if is_whole else saved.clone()).untyped_storage()
+    return saved.clone() if saved.storage_offset() else saved
 
 
 def _refuse(kind: type[Forward | Backward], error: Exception, arguments: Any) -> NoReturn:
@@ -178,7 +173,7 @@ def restore(given: Backward) -> Kept:
 def _backward_restored(_error: Exception, arguments: Any) -> Any:
     count = len(Backward._fields)
     given = Backward(*arguments[:count])
-    saved = as_tensor(as_storage(given.saved, given.grad_y))
+    saved = restore_saved(given.saved, given.grad_y)
     given = given._replace(saved=saved, **restore(given)._asdict())
     return extension.backward_operator(partial(_refuse, Backward), *given, *arguments[count:])
 
@@ -186,7 +181,6 @@ def _backward_restored(_error: Exception, arguments: Any) -> Any:
 # As the operators, but they take the tensors for their results, and update the running statistics.
 forward_into = partial(extension.forward_operator, _forward_from_copies, None)
 backward_into = partial(extension.backward_operator, _backward_restored)
-extension.bind(connect=find_connected)
 
 
 def _allocate_backward(given: Backward) -> list[Tensor | None]:

@@ -74,7 +74,8 @@ def _residual_gradient(
 
 def _dispatch_backward(ctx: Any, grad_y: Tensor, kept: Sequence[Any]) -> tuple[Tensor | None, ...]:
     link, saved, (code, slope), eps, bias, dtype, is_direct = ctx.notes
-    saved = operators.as_tensor(saved) if is_direct else saved
+    if is_direct:
+        saved = torch.empty(0, dtype=torch.float64, device=saved.device).set_(saved)
     wanted = [*ctx.needs_input_grad, False][:4]
     given = operators.Backward(
         grad_y, *Kept(*kept), saved, code, slope, dtype, wanted, True, link.key, None
