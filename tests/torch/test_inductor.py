@@ -21,7 +21,7 @@ from syncbn_torch._native import extension
 from syncbn_torch._ops.backward_graph import overlap_weight_gradients
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="it has no lowering for effects")
-DIRECT, FUNCTIONAL = " torch.ops.syncbn.forward_into(", "= torch.ops.syncbn.batch_norm.default("
+DIRECT, FUNCTIONAL = " torch.syncbn_forward(", "= torch.ops.syncbn.batch_norm.default("
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -66,9 +66,7 @@ def test_norms_and_their_activations_need_no_kernel_of_the_compilers(rank):
     blocks = [(nn.Linear(3, 3, bias=False), nn.BatchNorm1d(3), each) for each in activations]
     model, plain = twins(randomized(nn.Sequential(*sum(blocks, ()))).double())
     forward, backward = compare_and_get_code(model, plain, 3)
-    assert (
-        forward.count(DIRECT) == backward.count(" torch.ops.syncbn.backward_into(") == len(blocks)
-    )
+    assert forward.count(DIRECT) == backward.count(" torch.syncbn_backward(") == len(blocks)
     for code in (forward, backward):
         assert not any(word in calls_in(code) for word in ("_fused_", "relu.", "threshold"))
 
@@ -97,7 +95,7 @@ def residual_network():
 
 
 def count_overlaps(backward):
-    return len(re.findall(r"syncbn\.backward_into\(.*\[False, True, \w+\]\)", backward))
+    return len(re.findall(r"syncbn_backward\(.*\[False, True, \w+\]\)", backward))
 
 
 @on_ranks(2)
@@ -144,7 +142,7 @@ def test_what_only_looks_like_a_neighbour_stays_with_the_compiler(rank):
     forward, backward = run_and_get_code(
         lambda: compare_step(model, plain, inputs, call=call, tolerance=1e-9)
     )[1]
-    assert not re.search(r"syncbn\.forward_into\((\w+, ){3}(?!None)", forward)
+    assert not re.search(r"syncbn_forward\((\w+, ){3}(?!None)", forward)
     assert count_overlaps(backward) == 0
 
 

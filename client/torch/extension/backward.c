@@ -169,8 +169,8 @@ PyObject *layer_backward(const struct backward_call *given)
     PyObject *const *kept = given->kept;
 
     /* Hooks may have changed the tensors that forward kept. */
-    bool ready = begin_call(call, kept[KEPT_X], (PyObject *[]){kept[KEPT_WEIGHT], Py_None},
-                            given->activation) &&
+    bool ready = begin_call(call, kept[KEPT_X], given->grads != NULL,
+                            (PyObject *[]){kept[KEPT_WEIGHT], Py_None}, given->activation) &&
                  check_parameter_dtype(&call->layer, given->parameter_dtype) &&
                  read_like(&call->x, "the gradient", given->grad_y, &backward.grad_y) &&
                  read_like(&call->x, "the gradient", given->other_grad_y, &backward.other_grad_y) &&

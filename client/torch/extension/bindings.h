@@ -22,7 +22,8 @@
     F(BadInput) F(Unfit) F(describe) F(has_no_properties) F(is_grad_enabled) \
     F(forward_ad) F(dispatch_modes) F(function_modes) F(is_tracing) F(has_transforms) \
     F(traces_before_dispatch) F(apply) F(needs_the_norm) F(dispatch_backward) \
-    F(find_link) F(announcements) F(convolution_backward) \
+    F(find_link) F(links_by_token) F(default_group) \
+    F(announcements) F(convolution_backward) \
     F(Deferred) F(scalars) F(norms) F(uses) F(followed) F(hooked) F(FunctionType) F(MethodType) \
     F(Module) F(ModuleCall) F(outer_call) F(inner_call) F(own_hooks) F(modules) F(global_hooks) \
     F(function_of)
@@ -33,6 +34,7 @@
     F(is_cpu) F(is_cuda) F(_is_profiler_enabled) F(_current_level) \
     F(group) F(name) F(encoded) F(pending) F(name_for_backward) F(recall) F(record) \
     F(run_skipping) F(observer) F(refusal) F(watch_gpu) \
+    F(session) F(connect) F(has_expired) F(formed_in) \
     F(lock) F(handle) F(value) F(was_captured) F(is_on_gpu) \
     F(requires_grad) F(save_for_backward) F(saved_tensors) F(needs_input_grad) F(notes) \
     F(__dict__) F(_parameters) F(_buffers) F(_syncbn) F(_is_replica) F(track_running_stats) \

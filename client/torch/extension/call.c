@@ -25,13 +25,14 @@ static bool read_activation(PyObject *activation, syncbn_fusion *fusion)
     return !PyErr_Occurred();
 }
 
-bool begin_call(struct call *call, PyObject *x, PyObject *const parameters[2], PyObject *activation)
+bool begin_call(struct call *call, PyObject *x, bool is_resolved, PyObject *const parameters[2],
+                PyObject *activation)
 {
-    if (!read_input(x, &call->x))
+    if (!read_input(x, is_resolved, &call->x))
         return false;
     call->layer.channels = call->x.sizes[1];
     call->layer.training = true;
-    return read_parameters(channels_of(call), parameters, &call->layer) &&
+    return read_parameters(&call->x, parameters, &call->layer) &&
            read_activation(activation, &call->fusion) && describe_batch(&call->x, &call->batch);
 }
 
@@ -46,7 +47,7 @@ bool add_mask(struct call *call, PyObject *mask)
 bool add_coefficients(struct call *call, PyObject *coefficients)
 {
     struct tensor tensor;
-    if (!read_tensor(coefficients, &tensor))
+    if (!read_tensor(coefficients, true, &tensor))
         return false;
     call->fusion.coefficients = tensor.data;
     return true;
@@ -77,7 +78,7 @@ bool add_saved(struct call *call, PyObject *saved)
     if (!PyObject_TypeCheck(saved, (PyTypeObject *)bound.Tensor))
         return take_storage(call, share(saved));
     struct tensor values;
-    if (!read_tensor(saved, &values) ||
+    if (!read_tensor(saved, call->x.is_resolved, &values) ||
         !take_storage(call, CALL_METHOD(saved, names.untyped_storage)))
         return false;
     return (values.dtype == SYNCBN_FLOAT64 && values.device == call->x.device &&

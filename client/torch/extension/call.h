@@ -13,11 +13,6 @@ struct call {
     syncbn_fusion fusion;
 };
 
-static inline struct channels channels_of(const struct call *call)
-{
-    return (struct channels){call->x.sizes[1], call->x.device};
-}
-
 /* As Saved in call.py: the statistics, the parameters, and the count of a mask. */
 static inline int64_t length_of_saved(const struct call *call)
 {
@@ -51,7 +46,7 @@ static inline bool is_a_relu(syncbn_activation code)
     return code >= SYNCBN_RELU && code <= SYNCBN_LEAKY_RELU;
 }
 
-bool begin_call(struct call *call, PyObject *x, PyObject *const parameters[2],
+bool begin_call(struct call *call, PyObject *x, bool is_resolved, PyObject *const parameters[2],
                 PyObject *activation);
 bool add_mask(struct call *call, PyObject *mask);
 

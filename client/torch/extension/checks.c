@@ -18,9 +18,9 @@ static bool is_floating(const struct tensor *tensor)
     return tensor->dtype >= SYNCBN_FLOAT32 && tensor->dtype <= SYNCBN_BFLOAT16;
 }
 
-bool read_input(PyObject *object, struct tensor *x)
+bool read_input(PyObject *object, bool is_resolved, struct tensor *x)
 {
-    if (!read_tensor(object, x))
+    if (!read_tensor(object, is_resolved, x))
         return false;
     return (x->object && is_floating(x) && x->device != OTHER_DEVICE && x->dims >= 2 &&
             x->dims <= SYNCBN_MAX_DIMS) ||
@@ -32,7 +32,7 @@ bool read_input(PyObject *object, struct tensor *x)
 
 bool read_like(const struct tensor *x, const char *role, PyObject *object, struct tensor *tensor)
 {
-    if (!read_tensor(object, tensor))
+    if (!read_tensor(object, x->is_resolved, tensor))
         return false;
     if (!tensor->object ||
         (tensor->device == x->device && tensor->dtype == x->dtype && tensor->dims == x->dims &&
@@ -44,7 +44,7 @@ bool read_like(const struct tensor *x, const char *role, PyObject *object, struc
 
 bool read_mask(const struct tensor *x, PyObject *object, struct tensor *mask)
 {
-    if (!read_tensor(object, mask))
+    if (!read_tensor(object, x->is_resolved, mask))
         return false;
     return !mask->object ||
            (mask->device == x->device && mask->dtype == BOOL && mask->dims == x->dims - 1 &&
@@ -54,50 +54,50 @@ bool read_mask(const struct tensor *x, PyObject *object, struct tensor *mask)
 }
 
 /* `*dtype` is 0 if both are None. */
-static bool read_pair(struct channels channels, const char *roles, PyObject *const objects[2],
+static bool read_pair(const struct tensor *x, const char *roles, PyObject *const objects[2],
                       void *data[2], syncbn_dtype *dtype)
 {
     *dtype = 0;
     for (int i = 0; i < 2; i++) {
         struct tensor tensor;
-        if (!read_tensor(objects[i], &tensor))
+        if (!read_tensor(objects[i], x->is_resolved, &tensor))
             return false;
         data[i] = tensor.data;
         if (!tensor.object)
             continue;
-        if (contiguous_length(&tensor) != channels.count || tensor.device != channels.device ||
+        if (contiguous_length(&tensor) != x->sizes[1] || tensor.device != x->device ||
             !is_floating(&tensor) || (*dtype && tensor.dtype != (int)*dtype))
             return reject(objects[i],
                           "the input has %lld channels, so %s must be that long, on its device, "
                           "and of a floating dtype; one",
-                          (long long)channels.count, roles);
+                          (long long)x->sizes[1], roles);
         *dtype = tensor.dtype;
     }
     return true;
 }
 
-bool read_parameters(struct channels channels, PyObject *const objects[2], syncbn_layer *layer)
+bool read_parameters(const struct tensor *x, PyObject *const objects[2], syncbn_layer *layer)
 {
     void *data[2] = {0};
-    if (!read_pair(channels, "weight and bias", objects, data, &layer->parameter_dtype))
+    if (!read_pair(x, "weight and bias", objects, data, &layer->parameter_dtype))
         return false;
     layer->weight = data[0];
     layer->bias = data[1];
     return true;
 }
 
-bool read_running(struct channels channels, PyObject *const objects[3], syncbn_layer *layer)
+bool read_running(const struct tensor *x, PyObject *const objects[3], syncbn_layer *layer)
 {
     void *data[2] = {0};
     struct tensor counter;
-    if (!read_pair(channels, "the running statistics", objects, data, &layer->running_dtype) ||
-        !read_tensor(objects[2], &counter))
+    if (!read_pair(x, "the running statistics", objects, data, &layer->running_dtype) ||
+        !read_tensor(objects[2], x->is_resolved, &counter))
         return false;
     layer->running_mean = data[0];
     layer->running_var = data[1];
     layer->num_batches_tracked = counter.data;
     return !counter.object ||
-           (counter.dtype == INT64 && counter.device == channels.device &&
+           (counter.dtype == INT64 && counter.device == x->device &&
             contiguous_length(&counter) == 1) ||
            reject(objects[2], "num_batches_tracked must be one int64 on the input's device; it");
 }

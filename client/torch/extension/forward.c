@@ -53,13 +53,13 @@ static bool read_momentum(PyObject *momentum, syncbn_layer *layer)
 
 static bool add_earlier(struct forward *forward, PyObject *running)
 {
-    if (running == Py_None)
+    if (!running)
         return true;
     PyObject *statistics[3];
     forward->earlier.channels = forward->call.layer.channels;
     forward->call.fusion.earlier = &forward->earlier;
     return unpack(running, statistics, 3) &&
-           read_running(channels_of(&forward->call), statistics, &forward->earlier);
+           read_running(&forward->call.x, statistics, &forward->earlier);
 }
 
 /* A storage, since a tensor takes twice as long to make. */
@@ -147,8 +147,8 @@ PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward,
     PyObject *link = fields[LINK];
 
     bool ready =
-        begin_call(call, fields[X], &fields[WEIGHT], fields[ACTIVATION]) &&
-        read_running(channels_of(call), &fields[MEAN], &call->layer) &&
+        begin_call(call, fields[X], places != NULL, &fields[WEIGHT], fields[ACTIVATION]) &&
+        read_running(&call->x, &fields[MEAN], &call->layer) &&
         read_number(fields[EPS], &call->layer.eps) &&
         read_momentum(fields[MOMENTUM], &call->layer) &&
         read_like(&call->x, "z", fields[RESIDUAL], &forward.residual) &&
@@ -178,7 +178,7 @@ PyObject *layer_recompute(PyObject *module, PyObject *arguments)
     if (!PyArg_UnpackTuple(arguments, "recompute", 6, 6, &link, &x, &mask, &residual, &saved,
                            &activation))
         return NULL;
-    bool ready = begin_call(call, x, (PyObject *[]){Py_None, Py_None}, activation) &&
+    bool ready = begin_call(call, x, false, (PyObject *[]){Py_None, Py_None}, activation) &&
                  read_like(&call->x, "z", residual, &forward.residual) && add_mask(call, mask) &&
                  add_saved(call, saved) && place_tensors(&forward, NULL) &&
                  take_name(call, PyObject_GetAttr(link, names.name));

@@ -14,7 +14,7 @@ bool read_call(PyObject *call, PyObject *fields[FIELDS]);
 struct places {
     PyObject *first;   /* y, or without `transforms` the coefficients */
     PyObject *saved;   /* in a checkpoint's second pass, it gets the storage of the first */
-    PyObject *earlier; /* None, or the running statistics that the call's are filled from */
+    PyObject *earlier; /* NULL, or the running statistics that the call's are filled from */
     bool transforms;
 };
 

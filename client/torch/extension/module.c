@@ -2,6 +2,7 @@
 #include "client/torch/extension/checks.h"
 #include "client/torch/extension/collective.h"
 #include "client/torch/extension/forward.h"
+#include "client/torch/extension/link.h"
 #include "client/torch/extension/node.h"
 #include "client/torch/extension/operators.h"
 #include "client/torch/extension/pass.h"
@@ -10,7 +11,7 @@
 static PyObject *address_of(PyObject *module, PyObject *object)
 {
     struct tensor tensor;
-    return read_tensor(object, &tensor) ? PyLong_FromVoidPtr(tensor.data) : NULL;
+    return read_tensor(object, false, &tensor) ? PyLong_FromVoidPtr(tensor.data) : NULL;
 }
 
 static PyObject *forward(PyObject *module, PyObject *arguments)
@@ -32,12 +33,13 @@ static bool read_statistics(PyObject *entry, syncbn_layer *layer)
     PyObject *name, *running[3];
     struct tensor mean;
     if (!PyArg_ParseTuple(entry, "S(OOO)", &name, &running[0], &running[1], &running[2]) ||
-        !read_tensor(running[0], &mean))
+        !read_tensor(running[0], false, &mean))
         return false;
-    struct channels channels = {mean.object ? contiguous_length(&mean) : 0, HOST};
-    *layer = (syncbn_layer){
-        .name = PyBytes_AsString(name), .channels = channels.count, .training = true};
-    return read_running(channels, running, layer);
+    const struct tensor x = {.device = HOST,
+                             .sizes[1] = mean.object ? contiguous_length(&mean) : 0};
+    *layer =
+        (syncbn_layer){.name = PyBytes_AsString(name), .channels = x.sizes[1], .training = true};
+    return read_running(&x, running, layer);
 }
 
 static syncbn_status run_sit_out(syncbn_group *group, const void *arguments)
@@ -66,10 +68,12 @@ static PyObject *sit_out(PyObject *module, PyObject *arguments)
 static PyMethodDef functions[] = {
     WITH_KEYWORDS("bind", bind_objects),
     {"address_of", address_of, METH_O, NULL},
+    {"is_connected", link_is_connected, METH_O, NULL},
+    {"is_current", session_is_current, METH_O, NULL},
     {"forward", forward, METH_VARARGS, NULL},
     {"recompute", layer_recompute, METH_VARARGS, NULL},
-    {"forward_operator", operator_forward, METH_VARARGS, NULL},
-    {"backward_operator", operator_backward, METH_VARARGS, NULL},
+    {"forward_operator", operator_forward, METH_O, NULL},
+    {"backward_operator", operator_backward, METH_O, NULL},
     {"get_checkpoint", layer_get_checkpoint, METH_NOARGS, NULL},
     {"set_checkpoint", layer_set_checkpoint, METH_O, NULL},
     {"sit_out", sit_out, METH_VARARGS, NULL},

@@ -4,5 +4,5 @@
 
 #include "client/torch/extension/bindings.h"
 
-PyObject *operator_forward(PyObject *module, PyObject *arguments);
-PyObject *operator_backward(PyObject *module, PyObject *arguments);
+PyObject *operator_forward(PyObject *module, PyObject *fallback);
+PyObject *operator_backward(PyObject *module, PyObject *fallback);

@@ -82,17 +82,18 @@ static bool is_empty(const struct tensor *tensor)
     return false;
 }
 
-bool read_tensor(PyObject *object, struct tensor *tensor)
+bool read_tensor(PyObject *object, bool is_resolved, struct tensor *tensor)
 {
+    tensor->is_resolved = is_resolved;
     tensor->object = object == Py_None ? NULL : object;
     tensor->data = NULL;
     if (object == Py_None)
         return true;
     PyObject *type = (PyObject *)Py_TYPE(object);
-    bool is_negated;
+    bool is_negated = false;
     if ((type == bound.Tensor || type == bound.Parameter) &&
-        take_bool(CALL(bound.is_neg, object), &is_negated) && !is_negated && read_fields(tensor) &&
-        (tensor->data || is_empty(tensor)))
+        (is_resolved || take_bool(CALL(bound.is_neg, object), &is_negated)) && !is_negated &&
+        read_fields(tensor) && (tensor->data || is_empty(tensor)))
         return true;
     /* PyTorch raises a RuntimeError for what a sparse or nested tensor does not have. */
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_RuntimeError))

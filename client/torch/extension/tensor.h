@@ -13,12 +13,13 @@ struct tensor {
     PyObject *object; /* borrowed; NULL for None, whose other fields mean nothing but `data` */
     void *data;
     int dtype, device;
-    int dims; /* it may be more than the arrays hold */
+    bool is_resolved; /* known not to be negated lazily, as an operator's tensors are */
+    int dims;         /* it may be more than the arrays hold */
     int64_t sizes[SYNCBN_MAX_DIMS], strides[SYNCBN_MAX_DIMS];
 };
 
 /* Takes None, or a tensor whose memory is simply its values. Any other raises Unfit. */
-bool read_tensor(PyObject *object, struct tensor *tensor);
+bool read_tensor(PyObject *object, bool is_resolved, struct tensor *tensor);
 
 /* The same for a tensor that has just been allocated. It takes over `object`, which may be NULL
  * from a call that has failed. The caller releases tensor->object, even after a failure. */

@@ -56,8 +56,8 @@ static PyObject *run(struct node_call *call)
     struct tensor x;
     if (!take_bool(PyObject_GetAttr(fields[LINK], names.run_skipping), &may_skip) || may_skip ||
         !take_bool(PyObject_GetAttr(fields[LINK], names.observer), &is_observed) || is_observed ||
-        !find_watchers(&is_watched) || is_watched || !read_tensor(fields[X], &x) || !x.object ||
-        !has_usual_strides(&x) ||
+        !find_watchers(&is_watched) || is_watched || !read_tensor(fields[X], true, &x) ||
+        !x.object || !has_usual_strides(&x) ||
         !take_bool(PyObject_CallObject(bound.is_grad_enabled, NULL), &has_graph))
         return NULL;
     if (!has_graph)

@@ -37,6 +37,16 @@ _world = _COUNTING.find(f"{_C10D}:_world", lambda world: isinstance(world.pg_nam
 _COUNTING.find(
     "torch._C:_distributed_c10d.Backend._get_sequence_number_for_group", inspect.isroutine
 )
+_has_a_plain_default = find(
+    f"{_C10D}:_World.default_pg",
+    lambda default: default.fget.__code__.co_names == tuple({"_default_pg"} & {*vars(_world)}),
+)
+# The default process group or None, for the extension. The public way runs two Python functions.
+default_group = (
+    functools.partial(getattr, _world, "_default_pg")
+    if _has_a_plain_default
+    else lambda: distributed_c10d.group.WORLD
+)
 # Without it there is no check to get past.
 _check_layers = find(
     "torch.nn.parallel:DistributedDataParallel._passing_sync_batchnorm_handle", _takes(2)

@@ -16,6 +16,7 @@ from _syncbn_environment import check_variables
 from syncbn_torch import _compat
 from syncbn_torch._compat import distributed, reducer
 from syncbn_torch._errors import SyncBNError
+from syncbn_torch._native import extension
 from syncbn_torch._native.library import check
 
 from . import collectives, daemons, leaving, support, watchdog
@@ -35,9 +36,6 @@ class Session:
         self.scope, self.group, self.round, self._number = scope, group, round_, number
         self.formed_in: Callable[[], object] = weakref.ref(dist.group.WORLD)
         self.has_expired = self.is_destroyed = False
-
-    def is_current(self) -> bool:
-        return not self.has_expired and self.formed_in() is (dist.group.WORLD or False)
 
     def first_proposal(self, key: str, own: list[str]) -> list[str]:
         """That of the first rank to come. It is not encrypted, and waits for no rank."""
@@ -101,7 +99,7 @@ def has_formed_without_rank_0() -> bool:
 
 def current_group(scope: Scope) -> Group | None:
     session = _sessions.get(scope.name)
-    return session.group if session and session.is_current() else None
+    return session.group if session and extension.is_current(session) else None
 
 
 def _close(session: Session) -> None:

@@ -12,7 +12,7 @@ from syncbn_torch._compat.modules import IS_REPLICA
 from syncbn_torch._errors import BadInput
 from syncbn_torch._groups import support
 from syncbn_torch._links.link import Layer
-from syncbn_torch._native.extension import run_usual_call, run_usual_layer
+from syncbn_torch._native.extension import is_connected, run_usual_call, run_usual_layer
 from syncbn_torch._ops import checkpoint, layout, local, replicas, synchronized
 from syncbn_torch._ops.activations import IDENTITY, Activation, activate, named
 from syncbn_torch._ops.call import Call, call_of
@@ -26,7 +26,7 @@ def synchronizes(layer: Layer) -> bool:
     if blocks.are_used and blocks.is_local():
         return False
     return layer.training and (
-        (not is_dynamo_compiling() and link.is_connected())
+        (not is_dynamo_compiling() and is_connected(link))
         or (IS_REPLICA in layer.__dict__ and not link.scope.is_alone)
         or link.scope.has_others()
     )
@@ -55,7 +55,7 @@ def _may_take_the_shortcut(layer: Layer) -> bool:
     return (
         layer.training
         and not is_dynamo_compiling()
-        and layer._syncbn.is_connected()
+        and is_connected(layer._syncbn)
         and not (blocks.are_used and blocks.is_local())
     )
 

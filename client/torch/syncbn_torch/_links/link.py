@@ -43,11 +43,12 @@ class Layer(BatchNormBase):
 
 _keys = itertools.count()
 _by_key: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
-_by_token: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
+# By the address of a token, for as long as its memory lasts.
+_by_token: dict[int, weakref.ref[Link]] = {}
 
 
 class Link:
-    """The extension reads `group`, `name`, `pending`, `run_skipping` and `observer`."""
+    """The extension reads `session`, `group`, `name`, `pending`, `run_skipping` and `observer`."""
 
     def __init__(self, scope: Scope, path: str = "") -> None:
         # The path is that in the first model which all ranks have converted or wrapped.
@@ -92,15 +93,12 @@ class Link:
                 value = torch.full((), self.key, device=device)
                 self.token = nn.Parameter(value, requires_grad=False)
             if type(self.token) is nn.Parameter:
-                _by_token[self.token.data_ptr()] = self
-
-    def is_connected(self) -> bool:
-        if self.session and not self.session.is_current():
-            self.session = None
-        return self.session is not None
+                address = self.token.data_ptr()
+                _by_token[address] = weakref.ref(self)
+                weakref.finalize(self.token.untyped_storage(), _by_token.pop, address, None)
 
     def connect(self) -> Group:
-        if not self.is_connected():
+        if not extension.is_connected(self):
             self._enter()
         return self.group
 
@@ -188,19 +186,16 @@ def give_paths(model: nn.Module) -> None:
         layer._syncbn.path = layer._syncbn.path or path
 
 
-def find_link(key: int, token: Tensor | None, connects: bool = False) -> Link:
+def find_link(key: int, token: Tensor | None) -> Link:
     """An operator has one or the other. A token that a hook has copied still has its value."""
-    try:
-        link = _by_key[key] if token is None else _by_token[token.data_ptr()]
-    except KeyError:
-        found = None if token is None else _by_key.get(int(token))
-        if found is None:
-            message = "the graph trains a synchronized layer that this process does not have"
-            raise SyncBNError(message, "STATE") from None
-        link = found
-    if connects and not link.is_connected():
-        link.connect()
+    link = _by_key.get(key)
+    if token is not None:
+        reference = _by_token.get(token.data_ptr())
+        link = (reference and reference()) or _by_key.get(int(token))
+    if link is None:
+        message = "the graph trains a synchronized layer that this process does not have"
+        raise SyncBNError(message, "STATE")
     return link
 
 
-extension.bind(find_link=find_link, announcements=announcement.waiting)
+extension.bind(find_link=find_link, links_by_token=_by_token, announcements=announcement.waiting)

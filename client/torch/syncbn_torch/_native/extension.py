@@ -14,7 +14,7 @@ from importlib.util import module_from_spec
 import torch
 from torch import Tensor, UntypedStorage
 
-from syncbn_torch._compat import autograd, dispatcher
+from syncbn_torch._compat import autograd, dispatcher, distributed
 from syncbn_torch._errors import BadInput, Unfit
 
 from .library import NATIVE, address, library
@@ -55,6 +55,7 @@ _module.bind(
     profiler=autograd.PROFILER,
     **dispatcher.WATCHERS,
     **dispatcher.DEVICES,
+    default_group=distributed.default_group,
     acquire=_LOCK.acquire,
     release=_LOCK.release,
     deque_append=deque.append,

@@ -60,7 +60,7 @@ def _lower_forward(emit: Emitter, node: fx.Node, values: Sequence[Any]) -> Seque
     given, (_, first, saved, *_) = Forward(*values), node.meta["val"]
     x = emit.in_memory(given.x)
     results = emit.empty(first, x if given.transforms else None), emit.empty(saved, is_kept=True)
-    emit.call(_FORWARD_INTO, (*given._replace(x=x), *results), "torch.ops.syncbn.forward_into")
+    emit.call(_FORWARD_INTO, (*given._replace(x=x), *results), "torch.syncbn_forward")
     return *results, *values[RUNNING]
 
 
@@ -74,7 +74,7 @@ def _lower_backward(emit: Emitter, node: fx.Node, values: Sequence[Any]) -> Sequ
     ]
     lean = _OVERLAPPED_INTO if convolution else _BACKWARD_INTO
     arguments = *given._replace(x=x), *grads, *convolution
-    return *grads, *emit.call(lean, arguments, "torch.ops.syncbn.backward_into")
+    return *grads, *emit.call(lean, arguments, "torch.syncbn_backward")
 
 
 def _fake_convolution(*arguments: Any) -> Any:
@@ -113,9 +113,7 @@ _OVERLAPPED = define(
 )
 
 # Generated code imports nothing of ours.
-vars(torch.ops.syncbn).update(
-    forward_into=operators.forward_into, backward_into=operators.backward_into
-)
+vars(torch).update(syncbn_forward=operators.forward_into, syncbn_backward=operators.backward_into)
 inductor.before_autograd.append(neighbours.take_neighbours)
 inductor.after_autograd.append(backward_graph.take_forks)
 if compiler.declare_ordered([_OVERLAPPED]):

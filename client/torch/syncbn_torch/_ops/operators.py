@@ -141,7 +141,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     given = given._replace(
         weight=weight, bias=bias, running_mean=mean, running_var=variance, batches=batches
     )
-    extension.forward_operator(partial(_refuse, Forward), tuple(earlier), *given, first, saved)
+    extension.forward_operator(partial(_refuse, Forward))(*given, first, saved, *earlier)
     return _or_empty(given.x, results)
 
 
@@ -175,12 +175,12 @@ def _backward_restored(_error: Exception, arguments: Any) -> Any:
     given = Backward(*arguments[:count])
     saved = restore_saved(given.saved, given.grad_y)
     given = given._replace(saved=saved, **restore(given)._asdict())
-    return extension.backward_operator(partial(_refuse, Backward), *given, *arguments[count:])
+    return extension.backward_operator(partial(_refuse, Backward))(*given, *arguments[count:])
 
 
 # As the operators, but they take the tensors for their results, and update the running statistics.
-forward_into = partial(extension.forward_operator, _forward_from_copies, None)
-backward_into = partial(extension.backward_operator, _backward_restored)
+forward_into = extension.forward_operator(_forward_from_copies)
+backward_into = extension.backward_operator(_backward_restored)
 
 
 def _allocate_backward(given: Backward) -> list[Tensor | None]:

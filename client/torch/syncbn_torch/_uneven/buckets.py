@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from syncbn_torch._compat import reducer
 from syncbn_torch._links.link import Link, link_of
 from syncbn_torch._links.names import Name
+from syncbn_torch._native.extension import is_connected
 from syncbn_torch._ops import checkpoint
 from syncbn_torch._ops.sums import add_up
 
@@ -50,7 +51,7 @@ def _choose(parallel: DistributedDataParallel) -> Callable[[], None] | None:
     if not paths_may_differ or blocks.is_local():
         return None
     links = (link_of(part) for part in parallel.modules() if part.training)
-    by_scope = {link.scope.name: link for link in links if link and link.is_connected()}
+    by_scope = {link.scope.name: link for link in links if link and is_connected(link)}
     if not by_scope:
         return None
     ranks = dist.get_process_group_ranks(parallel.process_group)
