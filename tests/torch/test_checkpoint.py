@@ -91,6 +91,14 @@ def test_a_second_pass_that_takes_another_path_is_an_error(rank):
     failure_of(y.sum().backward, "ARGUMENT", '"1.1": .* where the first pass called "0.1"')
 
 
+@on_ranks(2)
+def test_so_is_one_that_has_a_mask_where_the_first_had_none(rank):
+    layer, x = syncbn_torch.SyncBatchNorm(3).double(), batches([2, 3], *SHAPE)[rank]
+    masks = [None, x[:, 0] < torch.inf]
+    y = checkpointed(lambda x: layer(x, mask=masks.pop(0)), x)
+    failure_of(y.sum().backward, "ARGUMENT", "'masked'.* where the first pass")
+
+
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="its compiler breaks the graph at a layer")
 @pytest.mark.parametrize("activation", [None, "silu"])
 @on_ranks(2)

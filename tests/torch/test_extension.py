@@ -35,22 +35,13 @@ def every_way(layer, x):
         layer(x[:, 1:])
 
 
-@pytest.mark.parametrize("has_dlpack", [True, False])
-@on_ranks(2)
-def test_no_call_gains_or_loses_a_reference(rank, has_dlpack):
-    if not has_dlpack:
-        extension.bind(dlpack=None)
-    layer, x = SyncBatchNorm(3, fuse_relu=True), torch.randn(2, 3, 2, 2, requires_grad=True)
-    link = layer._syncbn
-    group = link.connect()
-    watched = [x, *layer.parameters(), *layer.buffers(), x.dtype, layer.eps, layer.__dict__]
-    watched += [link, link.name, link.name.encoded, link.pending, group, group.lock, group.handle]
-
+def assert_nothing_leaks(step, watched, links):
     def measure(rounds):
         for _ in range(rounds):
-            every_way(layer, x)
+            step()
         settle()
-        link.pending.clear()
+        for link in links:
+            link.pending.clear()
         sys._clear_type_cache()
         gc.collect()
         return list(map(sys.getrefcount, watched)), tracemalloc.get_traced_memory()[0]
@@ -61,6 +52,50 @@ def test_no_call_gains_or_loses_a_reference(rank, has_dlpack):
     assert later_counts == counts
     # The smallest object takes 16 bytes, and a round makes several calls.
     assert later_memory - memory < 100 * 64
+
+
+@pytest.mark.parametrize("has_dlpack", [True, False])
+@on_ranks(2)
+def test_no_call_gains_or_loses_a_reference(rank, has_dlpack):
+    if not has_dlpack:
+        extension.bind(dlpack=None)
+    layer, x = SyncBatchNorm(3, fuse_relu=True), torch.randn(2, 3, 2, 2, requires_grad=True)
+    link = layer._syncbn
+    group = link.connect()
+    watched = [x, *layer.parameters(), *layer.buffers(), x.dtype, layer.eps, layer.__dict__]
+    watched += [link, link.name, link.name.encoded, link.pending, group, group.lock, group.handle]
+    assert_nothing_leaks(lambda: every_way(layer, x), watched, [link])
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.hooked, self.act = nn.BatchNorm2d(3), nn.BatchNorm2d(3), nn.ReLU()
+        self.hooked.register_forward_hook(lambda *_: None)
+
+    def forward(self, x, *rest, fails=False, **named):
+        y = self.act(self.norm(x) + x)
+        y = self.norm(self.hooked(y))
+        if fails:
+            y = self.missing
+        y += x
+        return torch.cat([y.relu(), *rest], dim=named["dim"])
+
+
+@on_ranks(2)
+def test_nor_does_a_call_that_fusion_follows(rank):
+    model = syncbn_torch.convert_sync_batchnorm(Block(), fuse=True)
+    x = torch.randn(2, 3, 2, 2, requires_grad=True)
+
+    def step():
+        model(x, x, dim=0).sum().backward()
+        with pytest.raises(AttributeError, match="missing"):
+            model(x, fails=True)
+
+    model(x, dim=0)
+    assert "fused with an addition and ReLU: norm" in syncbn_torch.summary(model)
+    watched = [x, *model.modules(), *map(vars, model.modules()), Block.forward, Block, torch.cat]
+    assert_nothing_leaks(step, watched, [model.norm._syncbn, model.hooked._syncbn])
 
 
 @on_ranks(2)

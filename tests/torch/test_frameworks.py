@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import syncbn_torch
-from oracle import assert_near, batches, compare_step, small_network, twins
+from oracle import assert_near, batches, compare_step, randomized, small_network, twins
 from ranks import DEVICE, barrier, on_ranks
 
 # Only the GPU check runs without them.
@@ -29,6 +29,41 @@ def test_timm_keeps_its_fused_activations(rank, name):
     compare_step(model, plain, batches([2, 3], 3, 64, 64), tolerance=1e-8)
     timm.utils.freeze(model)
     assert not any(isinstance(part, syncbn_torch.SyncBatchNorm) for part in model.modules())
+
+
+class SeesModes(nn.Module):
+    def forward(self, x):
+        self.modes = torch._C._len_torch_function_stack()
+        return x * 2
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@on_ranks(2)
+def test_timms_layer_needs_no_function_mode_and_does_what_its_forward_does(rank, fuse):
+    settings = {}, {"momentum": None}, {"affine": False}, {"track_running_stats": False}
+    layers = [timm.layers.BatchNormAct2d(3, act_layer=nn.SiLU, **each) for each in settings]
+    layers += [timm.layers.BatchNormAct2d(3, drop_layer=SeesModes, act_layer=nn.Tanh)]
+    model, plain = twins(randomized(nn.Sequential(*layers)).double())
+    syncbn_torch.convert_sync_batchnorm(model, fuse=fuse)
+    outside = torch._C._len_torch_function_stack()
+    for is_training in (True, True, False):
+        for each in (model, plain):
+            each[:3].train(is_training)
+        compare_step(model, plain, batches([2, 3], 3, 2, 2))
+        assert model[4].drop.modes == outside
+    assert ("4 layers are fused with SiLU" in syncbn_torch.summary(model.train())) == fuse
+    with pytest.raises(AssertionError, match="expected 4D input"):
+        model(torch.randn(2, 3, 4).double())
+
+
+@on_ranks(2)
+def test_another_forward_in_the_place_of_timms_runs_as_it_is(rank):
+    def forward(self, x):
+        return nn.BatchNorm2d.forward(self, x).sin()
+
+    names = vars(timm.layers.norm_act)
+    timm.layers.BatchNormAct2d.forward = type(forward)(forward.__code__, names)
+    compare_step(*twins(timm.layers.BatchNormAct2d(3).double()), batches([2, 3], 3, 2, 2))
 
 
 @pytest.mark.parametrize("order", ["ours first", "timm's first", "installed"])

@@ -146,6 +146,52 @@ def test_what_only_looks_like_a_neighbour_stays_with_the_compiler(rank):
     assert count_overlaps(backward) == 0
 
 
+class WithATeacher(nn.Module):
+    """The backward graph needs none of the teacher's statistics, and has other tensors of their
+    size."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher, self.student = nn.BatchNorm1d(3), nn.BatchNorm1d(3)
+        self.register_buffer("mixing", torch.randn(12, 12))
+
+    def forward(self, x):
+        with torch.no_grad():
+            target = self.teacher(x)
+            scale = self.teacher.bias.new_ones(12)
+            for _ in range(3):
+                scale = (scale.view(1, 12) @ (target.sum() * 0 + self.mixing)).view(12).sin()
+            target = target * scale[:3]
+        return self.student(x * target)
+
+
+@pytest.mark.broad
+@on_ranks(2)
+def test_a_compiled_block_in_a_checkpoint_gets_the_statistics_of_its_first_pass(rank):
+    model, plain = twins(randomized(WithATeacher()).double())
+    compiled, contexts = torch.compile(model, fullgraph=True), syncbn_torch.checkpoint_contexts
+
+    def call(x):
+        return checkpoint(compiled, x, use_reentrant=False, context_fn=contexts)
+
+    compare_step(model, plain, batches([2, 3], 3), call=call, tolerance=1e-9)
+
+
+@pytest.mark.broad
+@on_ranks(2)
+def test_results_are_laid_out_as_the_compiler_has_the_input_and_are_freed_in_time(rank):
+    blocks = [(nn.Conv2d(3, 3, 3, padding=1), nn.BatchNorm2d(3), nn.SiLU()) for _ in range(3)]
+    model, plain = twins(randomized(nn.Sequential(*sum(blocks, ()), nn.Conv2d(3, 3, 1))))
+    config.force_layout_optimization = True
+    forward, backward = map(calls_in, compare_and_get_code(model.double(), plain, 3, 4, 4))
+    # Channels last.
+    assert len(re.findall(r"= empty_strided_\w+\(\(\d, 3, 4, 4\), \(48, 1, 12, 3\)", forward)) >= 3
+    first, _, last = re.finditer(
+        r"syncbn_backward\(.*None, (buf\d+), buf\d+, buf\d+, None", backward
+    )
+    assert re.search(rf"del {first[1]}\b", backward[first.end() : last.end() + 1000])
+
+
 def wrapped(model, wrapper):
     if wrapper == "DDP":
         # With such small buckets, the compiler cuts the graph between the layers.

@@ -34,10 +34,10 @@ def recompute(
     /,
 ) -> Tensor: ...
 
-# Each makes a function that takes the fields of a Forward or of a Backward, and then the tensors for
-# its results. In place of raising Unfit, that returns fallback(error, arguments). The first updates
-# the running statistics, or fills them from three further arguments. The second may get those of a
-# convolution_backward too. It runs that during its exchange, and returns its results.
+# Each makes a function that takes the fields of a Forward or of a Backward, and then the tensors
+# for its results. In place of raising Unfit, that returns fallback(error, arguments). The first
+# updates the running statistics, or fills them from three further arguments. The second may get
+# those of a convolution_backward too. It runs that during its exchange, and returns its results.
 def forward_operator(fallback: Callable[[Exception, Any], Any], /) -> Callable[..., None]: ...
 def backward_operator(fallback: Callable[[Exception, Any], Any], /) -> Callable[..., Any]: ...
 
