@@ -129,8 +129,8 @@ def _refuse(kind: type[Forward | Backward], error: Exception, arguments: Any) ->
 def _allocate_forward(given: Forward) -> list[Any]:
     x = given.x
     saved = x.new_empty(Saved.size(x, given.mask), dtype=torch.float64)
-    running = _each(lambda each: each.new_empty(each.shape), given[RUNNING])
-    return [_new_first(x, given), saved, *running]
+    running = given.running_mean, given.running_var, given.batches
+    return [_new_first(x, given), saved, *_each(lambda each: each.new_empty(each.shape), running)]
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
