@@ -6,6 +6,7 @@ import functools
 import itertools
 import random
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -269,6 +270,29 @@ def test_a_layer_takes_the_mask_to_which_the_others_broadcast(rank):
         with masked(*(masks[place] for place in order)):
             for parts in (frames, pooled):
                 check_step(model, plain, parts, lambda x, _: model(x))
+
+
+@alone
+def test_inference_with_a_mask_is_one_pass_of_the_librarys_with_the_same_results():
+    choices = TOLERANCES, (None, "relu", "gelu"), (False, True), (False, True)
+    for dtype, activation, is_last, adds in itertools.product(*choices):
+        layer = randomized(SyncBatchNorm(CHANNELS, activation=activation, affine=adds))
+        layer.to(torch.promote_types(dtype, torch.float32)).eval()
+        layer.running_mean.normal_(), layer.running_var.uniform_(0.5, 2)
+        (x, mask), (nothing, no_mask) = padded_batches([[7, 0, 3], []], dtype)
+        x = x.mT.contiguous().mT if is_last else x
+        z, before = x.flip(1) if adds else None, copy.deepcopy(layer.state_dict())
+        wanted = layer(x, z, mask)
+        with torch.inference_mode(), mock.patch.object(functional, "batch_norm", None):
+            y = layer(x, z, mask)
+            assert layer(nothing, mask=no_mask).shape == nothing.shape
+        assert_near(y, wanted, 2 * TOLERANCES[dtype])
+        assert (y.dtype, y.stride()) == (dtype, layer(x).stride())
+        assert not valid_rows(y, ~mask).any()
+        assert all(map(torch.equal, before.values(), layer.state_dict().values()))
+    with torch.no_grad():
+        layer.running_var = layer.running_var.repeat_interleave(2)[::2]
+        assert_near(layer(x, z, mask), wanted, TOLERANCES[dtype])
 
 
 @alone

@@ -19,6 +19,14 @@ static bool finally(bool succeeded, PyObject *function, PyObject *argument)
     return restore_error(error);
 }
 
+static syncbn_status call_without_gil(collective function, void *native, const void *arguments)
+{
+    PyThreadState *thread = PyEval_SaveThread();
+    syncbn_status status = function(native, arguments);
+    PyEval_RestoreThread(thread);
+    return status;
+}
+
 static bool call_locked(PyObject *group, PyObject *caller, collective function,
                         const void *arguments)
 {
@@ -26,9 +34,7 @@ static bool call_locked(PyObject *group, PyObject *caller, collective function,
     void *native;
     if (!handle || !take_address(PyObject_GetAttr(handle, names.value), &native))
         return false;
-    PyThreadState *thread = PyEval_SaveThread();
-    syncbn_status status = function(native, arguments);
-    PyEval_RestoreThread(thread);
+    syncbn_status status = call_without_gil(function, native, arguments);
     return status == SYNCBN_OK ||
            raise_error(PyObject_CallMethod(caller, "failure", "i", (int)status));
 }
@@ -49,6 +55,19 @@ static bool note_capture(PyObject *group, void *stream)
     return !is_capturing || PyObject_SetAttr(group, names.was_captured, Py_True) == 0;
 }
 
+/* Returns what `restore_device` takes. */
+static PyObject *select_device(int device)
+{
+    OWNED before = device == HOST ? share(Py_None) : call_with_int(bound.exchange_device, device);
+    bool is_unchanged = before && before != Py_None && PyLong_AsLongLong(before) == device;
+    return share(is_unchanged ? Py_None : before);
+}
+
+static bool restore_device(bool succeeded, PyObject *before)
+{
+    return before == Py_None ? succeeded : finally(succeeded, bound.restore_device, before);
+}
+
 static bool call_on_gpu(PyObject *group, PyObject *link, int device, void *stream,
                         collective function, const void *arguments)
 {
@@ -56,12 +75,18 @@ static bool call_on_gpu(PyObject *group, PyObject *link, int device, void *strea
     if (!take_bool(PyObject_GetAttr(group, names.is_on_gpu), &is_watched) ||
         (!is_watched && !take_nothing(CALL_METHOD(link, names.watch_gpu))))
         return false;
-    OWNED before = call_with_int(bound.exchange_device, device);
-    if (!before)
-        return false;
-    bool has_changed = PyLong_AsLongLong(before) != device;
-    bool done = call_group(group, link, function, arguments) && note_capture(group, stream);
-    return has_changed ? finally(done, bound.restore_device, before) : done;
+    OWNED before = select_device(device);
+    return before &&
+           restore_device(
+               call_group(group, link, function, arguments) && note_capture(group, stream), before);
+}
+
+bool call_alone(int device, collective function, const void *arguments)
+{
+    OWNED before = select_device(device);
+    return before && restore_device(!call_without_gil(function, NULL, arguments) ||
+                                        PyErr_Format(bound.Unfit, "the library has refused it"),
+                                    before);
 }
 
 bool call_layer(PyObject *link, const char *direction, int device, void *stream,

@@ -13,6 +13,9 @@ bool call_group(PyObject *group, PyObject *caller, collective function, const vo
 bool call_layer(PyObject *link, const char *direction, int device, void *stream,
                 collective function, const void *arguments);
 
+/* With no group. Any failure raises Unfit. */
+bool call_alone(int device, collective function, const void *arguments);
+
 /* For a call that failed before the group heard of it. Unless the exception is Unfit, the other
  * ranks fail too. Always false. */
 bool refuse(PyObject *link);

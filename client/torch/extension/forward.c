@@ -139,6 +139,27 @@ bool read_call(PyObject *call, PyObject *fields[FIELDS])
     return unpack(fields[MEAN], &fields[MEAN], 3);
 }
 
+static bool read_inputs(struct forward *forward, PyObject *const fields[FIELDS], bool is_resolved)
+{
+    struct call *call = &forward->call;
+    return begin_call(call, fields[X], is_resolved, &fields[WEIGHT], fields[ACTIVATION]) &&
+           read_running(&call->x, &fields[MEAN], &call->layer) &&
+           read_number(fields[EPS], &call->layer.eps) &&
+           read_like(&call->x, "z", fields[RESIDUAL], &forward->residual) &&
+           add_mask(call, fields[MASK]);
+}
+
+PyObject *layer_evaluate(PyObject *module, PyObject *object)
+{
+    struct forward forward = {.call.layer.name = "in eval"};
+    PyObject *fields[FIELDS];
+    bool ready = read_call(object, fields) && read_inputs(&forward, fields, false) &&
+                 place_tensors(&forward, NULL);
+    forward.call.layer.training = false;
+    OWNED y = forward.y.object;
+    return ready && call_alone(forward.call.x.device, run_forward, &forward) ? share(y) : NULL;
+}
+
 PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward,
                         const struct places *places)
 {
@@ -147,12 +168,9 @@ PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward,
     PyObject *link = fields[LINK];
 
     bool ready =
-        begin_call(call, fields[X], places != NULL, &fields[WEIGHT], fields[ACTIVATION]) &&
-        read_running(&call->x, &fields[MEAN], &call->layer) &&
-        read_number(fields[EPS], &call->layer.eps) &&
+        read_inputs(&forward, fields, places != NULL) &&
         read_momentum(fields[MOMENTUM], &call->layer) &&
-        read_like(&call->x, "z", fields[RESIDUAL], &forward.residual) &&
-        add_mask(call, fields[MASK]) && (!places || add_earlier(&forward, places->earlier)) &&
+        (!places || add_earlier(&forward, places->earlier)) &&
         take_bool(PyObject_GetAttr(link, names.run_skipping), &call->fusion.ignores_empty) &&
         find_saved(&forward, link, places) && place_tensors(&forward, places) &&
         take_name(call, PyObject_GetAttr(link, names.name));

@@ -26,5 +26,6 @@ PyObject *layer_forward(PyObject *const fields[FIELDS], bool wants_backward,
 PyObject *layer_get_checkpoint(PyObject *module, PyObject *nothing);
 PyObject *layer_set_checkpoint(PyObject *module, PyObject *context);
 
-/* extension.pyi gives its arguments. */
+/* extension.pyi gives their arguments. */
+PyObject *layer_evaluate(PyObject *module, PyObject *object);
 PyObject *layer_recompute(PyObject *module, PyObject *arguments);

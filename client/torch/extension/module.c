@@ -71,6 +71,7 @@ static PyMethodDef functions[] = {
     {"is_connected", link_is_connected, METH_O, NULL},
     {"is_current", session_is_current, METH_O, NULL},
     {"forward", forward, METH_VARARGS, NULL},
+    {"evaluate", layer_evaluate, METH_O, NULL},
     {"recompute", layer_recompute, METH_VARARGS, NULL},
     {"forward_operator", operator_forward, METH_O, NULL},
     {"backward_operator", operator_backward, METH_O, NULL},

@@ -23,6 +23,9 @@ def sit_out(group: object, running: tuple[tuple[bytes, Sequence[_Maybe]], ...]) 
 # Returns y, and the doubles of a Saved. It updates the call's running statistics.
 def forward(call: object, wants_backward: bool, /) -> tuple[Tensor, UntypedStorage]: ...
 
+# Returns y in eval mode, with no node. The link need not be connected.
+def evaluate(call: object, /) -> Tensor: ...
+
 # Makes the y of an earlier call again, with no exchange.
 def recompute(
     link: object,

@@ -1,15 +1,17 @@
-"""Batch norm in PyTorch's own operations, for calls that have no group: in eval, on a single rank,
-and among the replicas of one process."""
+"""Batch norm for calls that have no group: in eval, on a single rank, and among the replicas of one
+process. All but a masked inference is in PyTorch's own operations."""
 
 from __future__ import annotations
 
+import contextlib
 from typing import NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from syncbn_torch._errors import BadInput
+from syncbn_torch._errors import BadInput, Unfit
+from syncbn_torch._native import extension
 
 from .call import Call, Running, clear_padding, count_valid, finish, spread
 
@@ -101,6 +103,12 @@ def _batch_norm(call: Call, mean: Tensor | None, variance: Tensor | None, share:
 def run(name: str, call: Call) -> Tensor:
     if call.training and call.mask is not None:
         return _run_masked(name, call)
+    if call.mask is not None and not (
+        torch.is_grad_enabled() or torch.compiler.is_compiling() or extension.is_watched()
+    ):
+        # PyTorch takes several times as long to clear the padding as to normalize.
+        with contextlib.suppress(Unfit):
+            return extension.evaluate(call)
     mean, variance, batches = call.running
     if batches is not None:
         batches.add_(1)
