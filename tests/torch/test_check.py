@@ -17,6 +17,7 @@ import syncbn_torch
 from blocks import WithActivation, compiled, with_forward
 from ranks import DEVICE, GPUS, SHARE_A_GPU, alone, barrier, failure_of, on_ranks
 from syncbn_torch._check import cost
+from syncbn_torch._compat.saved import RECOMPUTATION
 from syncbn_torch._ops import synchronized
 
 
@@ -70,14 +71,23 @@ def test_a_right_model_passes_and_is_left_as_it_was(rank, tmp_path):
     assert len(str(report).splitlines()) <= 30
     assert max(map(len, str(report).splitlines())) <= 100
     assert ("PyTorch's SyncBatchNorm" in report.costs) == (DEVICE == "cuda")
-    assert report.costs["syncbn"].peak_bytes <= report.costs["syncbn without recompute"].peak_bytes
-    assert "Recomputing saves" in str(report)
     report.save(tmp_path / f"{rank}.json")
     barrier()
     first, second = (json.loads((tmp_path / f"{each}.json").read_text()) for each in range(2))
     assert first == second
     assert first["ok"] is True
     assert {len(layer["errors"]) for layer in first["layers"]} == {4}
+
+
+@on_ranks(2)
+def test_the_report_has_what_recomputation_saves(rank):
+    blocks = ((nn.Conv1d(8, 8, 1), nn.BatchNorm1d(8), nn.ReLU(inplace=True)) for _ in range(16))
+    model = nn.Sequential(*(layer for block in blocks for layer in block))
+    syncbn_torch.convert_sync_batchnorm(model, recompute=True)
+    report = syncbn_torch.check(model, step_of(model, own_batch(rank, 8, 512)))
+    ours, keeping = (report.costs[side].peak_bytes for side in (cost.OURS, cost.KEEPING))
+    assert ours / keeping == pytest.approx(0.55 if RECOMPUTATION.works else 1, abs=0.1)
+    assert f"Recomputing saves {round(100 * (1 - ours / keeping))}% of" in str(report)
 
 
 @pytest.mark.parametrize(

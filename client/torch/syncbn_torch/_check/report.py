@@ -110,7 +110,7 @@ class Report:
             lines.append(f"  {side:26}{time}{cost.peak_bytes / 2**20:12.1f} MiB {share:5.2f}")
         if KEEPING in self.costs:
             saving = 1 - self.costs[OURS].peak_bytes / max(self.costs[KEEPING].peak_bytes, 1)
-            lines.append(f"  Recomputing saves {saving:.0%} of the peak.")
+            lines.append(f"  Recomputing saves {round(100 * saving)}% of the peak.")
         excess = statistics.median_high(waits) - min(waits)
         if excess < _NOTABLE_WAIT * self.costs[OURS].seconds:
             return [*lines, f"  No rank holds the others up by {_NOTABLE_WAIT:.0%} of a step."]
