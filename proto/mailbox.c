@@ -106,7 +106,7 @@ bool sbn_poll_for_reply(struct sbn_segment *segment, uint64_t sequence,
         return false;
     uint64_t began = sbn_now(), now = began;
     while (!has_reply(segment, sequence))
-        if (!sbn_rank_yields(polling, began, &now))
+        if (sbn_is_broken(segment) || !sbn_rank_yields(polling, began, &now))
             return false;
     return true;
 }

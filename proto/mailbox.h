@@ -36,7 +36,7 @@ void sbn_abandon(struct sbn_segment *segment, const struct sbn_error *why, int d
 /* Whether the rank has given the group up. */
 bool sbn_is_broken(const struct sbn_segment *segment);
 
-/* Polls for about a millisecond at most. Returns whether the reply is there. */
+/* Polls for some milliseconds at most. Returns whether the reply is there. */
 bool sbn_poll_for_reply(struct sbn_segment *segment, uint64_t sequence,
                         struct sbn_rank_polling *polling);
 

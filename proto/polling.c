@@ -4,6 +4,10 @@
 #include <sys/param.h>
 #include <sys/resource.h>
 
+/* A rank that sleeps may wake on another rank's core, and the two then share it for about this
+ * long. */
+#define RANK_POLLS_FOR (10 * SBN_MILLISECOND)
+
 /* Between these, a nap adds under 1% to the silence before it. */
 #define SHORTEST_NAP (30 * SBN_MICROSECOND)
 #define LONGEST_NAP (25 * SBN_MILLISECOND)
@@ -62,7 +66,7 @@ bool sbn_rank_begins_polling(struct sbn_rank_polling *polling)
 bool sbn_rank_yields(struct sbn_rank_polling *polling, uint64_t began, uint64_t *now)
 {
     uint64_t before = *now;
-    if (sbn_backs_off(&polling->backoff, before) || before - began >= SBN_POLL_FOR)
+    if (sbn_backs_off(&polling->backoff, before) || before - began >= RANK_POLLS_FOR)
         return false;
     sched_yield();
     *now = sbn_now();

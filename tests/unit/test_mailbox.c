@@ -1,6 +1,6 @@
 /* The handshake between ranks and the worker's real loop, as threads that share one mapping, so
- * that ThreadSanitizer can see both sides. Pauses fall around the moment at which each side goes to
- * sleep. */
+ * that ThreadSanitizer can see both sides. Pauses fall around the moment at which the worker goes
+ * to sleep, and in every other exchange a rank sleeps at once. */
 #include "daemon/worker/loop.h"
 #include "proto/mailbox.h"
 #include "proto/util/atomic.h"
@@ -41,9 +41,9 @@ static bool exchange(int rank, uint64_t sequence)
     sbn_post(segment, sequence, WORKER_DOORBELL);
     /* A lost wake-up would show only as a reply that is there when the wait runs out. */
     uint64_t deadline = sbn_now() + 60 * SBN_SECOND;
-    bool right =
-        sbn_poll_for_reply(segment, sequence, &(struct sbn_rank_polling){.node_ranks = RANKS}) ||
-        (sbn_await_reply(segment, sequence, deadline) && sbn_now() < deadline);
+    struct sbn_rank_polling polling = {.backoff.until = (sequence + rank) % 2 ? SBN_NEVER : 0};
+    bool right = sbn_poll_for_reply(segment, sequence, &polling) ||
+                 (sbn_await_reply(segment, sequence, deadline) && sbn_now() < deadline);
     for (int c = 0; c < CHANNELS; c++)
         right = right && segment->reply.payload[c] == (double)((sequence + c) * ((1 << RANKS) - 1));
     return right;
@@ -95,6 +95,20 @@ static void no_wake_up_is_lost_and_nothing_is_read_early(void **state)
     pthread_join(ranks[0], NULL);
 }
 
+static void a_rank_polls_through_a_peers_jitter_unless_the_group_has_failed(void **state)
+{
+    struct sbn_rank_polling polling = {0};
+    uint64_t now = sbn_now();
+    assert_false(sbn_rank_yields(&polling, now - 20 * SBN_MILLISECOND, &now));
+    assert_true(sbn_rank_yields(&polling, now - 5 * SBN_MILLISECOND, &now));
+
+    static struct sbn_segment failed;
+    failed.rank.abandoned = 1;
+    polling = (struct sbn_rank_polling){0};
+    assert_false(sbn_poll_for_reply(&failed, 1, &polling));
+    assert_int_equal(polling.backoff.calm + polling.backoff.pause, 0); /* it never yielded */
+}
+
 int main(void)
 {
     int link[2];
@@ -105,6 +119,7 @@ int main(void)
         dup2(eventfd(0, EFD_NONBLOCK), WORKER_DOORBELL) < 0)
         return EXIT_FAILURE;
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(no_wake_up_is_lost_and_nothing_is_read_early)};
+        cmocka_unit_test(no_wake_up_is_lost_and_nothing_is_read_early),
+        cmocka_unit_test(a_rank_polls_through_a_peers_jitter_unless_the_group_has_failed)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
