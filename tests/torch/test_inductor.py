@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import syncbn_torch
 from oracle import batches, compare_step, randomized, twins
-from ranks import DEVICE, on_ranks
+from ranks import DEVICE, IS_SIMULATED, on_ranks
 from syncbn_torch._compat import inductor
 from syncbn_torch._native import extension
 from syncbn_torch._ops.backward_graph import overlap_weight_gradients
@@ -178,6 +178,7 @@ def test_a_compiled_block_in_a_checkpoint_gets_the_statistics_of_its_first_pass(
 
 
 @pytest.mark.broad
+@pytest.mark.skipif(IS_SIMULATED, reason="the simulator runs no kernel of Triton's")
 @on_ranks(2)
 def test_results_are_laid_out_as_the_compiler_has_the_input_and_are_freed_in_time(rank):
     blocks = [(nn.Conv2d(3, 3, 3, padding=1), nn.BatchNorm2d(3), nn.SiLU()) for _ in range(3)]

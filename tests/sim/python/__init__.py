@@ -180,6 +180,13 @@ def copy(real, keys, to, source, non_blocking=False):
     return real.call_boxed(keys, to, source, non_blocking)
 
 
+def dropout(x, p, train):
+    """It takes no generator, so the CPU's kernel would draw from the CPU's."""
+    share = 1 if train is False else 1 - p
+    kept = torch.empty_like(x).bernoulli_(share)
+    return x * kept / (share or 1), kept.bool()
+
+
 def replace_kernels():
     library = torch.library.Library("aten", "IMPL")
     real_copy = torch.library.get_kernel(torch.ops.aten.copy_.default, "CUDA")
@@ -196,7 +203,7 @@ def replace_kernels():
                 library.impl(
                     operator, functools.partial(serve, operator), "CUDA", allow_override=True
                 )
-    for name, kernel in sync_batch_norm.KERNELS.items():
+    for name, kernel in {**sync_batch_norm.KERNELS, "native_dropout": dropout}.items():
         library.impl(name, kernel, "CUDA", allow_override=True)
     return library
 
