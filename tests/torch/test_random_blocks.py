@@ -25,6 +25,8 @@ from oracle import assert_near
 from ranks import DEVICE, on_ranks
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="what is found is the same on any device")
+# PyTorch refuses to add a tensor's own transpose to it in place.
+OVERLAP = "refer to a single memory location"
 for_seeds = pytest.mark.parametrize(
     "seeds",
     [range(200), pytest.param(range(200, 10000), marks=pytest.mark.long)],
@@ -78,7 +80,9 @@ def outcome(model, x):
     model.look = lambda *_: seen.append(look_at_callers(1))
     try:
         y = torch.stack(model(x))
-    except AttributeError as error:
+    except (AttributeError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and OVERLAP not in str(error):
+            raise
         lines = [each[:3] for each in traceback.extract_tb(error.__traceback__)[2:]]
         return [*model.buffers()], [*seen, str(error), lines]
     try:
@@ -134,7 +138,11 @@ def count_survivors(model, *, differentiates):
 
     model.look, model.fail = (lambda *_: None) if differentiates else count, lambda _: 1 / 0
     with torch.set_grad_enabled(differentiates), contextlib.suppress(ZeroDivisionError):
-        model(x)
+        try:
+            model(x)
+        except RuntimeError as error:
+            if OVERLAP not in str(error):
+                raise
     del x
     count()
     for hook in hooks:
