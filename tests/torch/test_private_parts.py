@@ -41,7 +41,9 @@ def test_without_any_one_part_each_feature_is_right_or_off_or_refused(parts):
     found = [path for path, is_found in parts.items() if is_found]
     results = run(*found)
     assert len(results) == 2 * len(found)
-    for path, how, has_passed, warnings, refusals in results:
+    for path, how, has_passed, all_warnings, refusals in results:
+        # An old release gives those with no part taken away.
+        warnings = [text for text in all_warnings if "PyTorch is too old" not in text]
         assert not has_passed, f"the probe of {path} passes though it is {how}"
         assert len(warnings) <= 1, warnings
         # The ranks cannot meet without their store.

@@ -261,4 +261,4 @@ def test_the_option_the_variable_and_pickles():
 def test_an_old_release_keeps_the_outputs_and_says_so(rank):
     warnings = record_warnings()
     assert_same_bits(twins(nn.Sequential(*stack(1), conv())), batches([2, 3], 3, 2, 2)[rank])
-    assert ["no output is recomputed" in each for each in warnings] == [True]
+    assert ["no output is recomputed; use 2.11 or later" in each for each in warnings] == [True]

@@ -13,6 +13,8 @@ import functools
 import importlib
 from typing import Any, Callable
 
+import torch
+
 from syncbn_torch._errors import SyncBNError, logger
 
 # Whether each part that has been looked for can be used.
@@ -31,17 +33,21 @@ def find(path: str, probe: Callable[[Any], object]) -> Any:
 
 
 class Feature:
-    """Something that needs private parts. `otherwise` says what happens without one of them."""
+    """Something that needs private parts. `otherwise` says what happens without one of them.
+    `since` is the first release that is known to have them."""
 
-    def __init__(self, otherwise: str, *, warns: bool = True) -> None:
-        self.works, self._otherwise, self._warns = True, otherwise, warns
+    def __init__(self, otherwise: str, *, warns: bool = True, since: str = "0") -> None:
+        self.works, self._otherwise, self._warns, self._since = True, otherwise, warns, since
 
     def find(self, path: str, probe: Callable[[Any], object]) -> Any:
         part = find(path, probe)
         if part is None and self.works:
             self.works = False
             self._excuse = (
-                f"this release of PyTorch has changed {path.replace(':', '.')}, so "
+                f"this release of PyTorch is too old, so {self._otherwise}; "
+                f"use {self._since} or later"
+                if torch.__version__ < self._since
+                else f"this release of PyTorch has changed {path.replace(':', '.')}, so "
                 f"{self._otherwise}; upgrade syncbn_torch"
             )
             _warnings.extend([self._excuse] * self._warns)

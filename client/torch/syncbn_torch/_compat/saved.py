@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import Feature
 
-RECOMPUTATION = Feature("no output is recomputed", warns=False)
+RECOMPUTATION = Feature("no output is recomputed", warns=False, since="2.11")
 
 for _name in ("data", "unpack_hook"):
     RECOMPUTATION.find(f"torch._C:_autograd.SavedTensor.{_name}", inspect.isdatadescriptor)
