@@ -12,7 +12,7 @@ PYTHON_INCLUDES = -isystem '$(shell $(PYTHON) -c "import sysconfig; print(syscon
 EXTENSION := $(BUILD)/lib/libsyncbn-extension.so
 $(BUILD)/obj/client/torch/extension/%.o: FILE_FLAGS = $(PYTHON_INCLUDES) -fvisibility=hidden
 tidy/client/torch/extension/%: FILE_FLAGS = $(PYTHON_INCLUDES)
-$(EXTENSION): $(call objects,$(wildcard client/torch/extension/*.c))
+$(EXTENSION): $(call objects,$(wildcard client/torch/extension/*.c client/torch/extension/*/*.c))
 	$(call link,-shared)
 
 .PHONY: native wheel

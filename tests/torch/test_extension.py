@@ -74,7 +74,8 @@ class Block(nn.Module):
         self.hooked.register_forward_hook(lambda *_: None)
 
     def forward(self, x, *rest, fails=False, **named):
-        y = self.act(self.norm(x) + x)
+        y = self.act(0 + self.norm(x) + x + x)
+        y = self.act(self.norm(y)) if self.act and hasattr(self, "norm") else y
         y = self.norm(self.hooked(y))
         if fails:
             y = self.missing

@@ -3,6 +3,7 @@ model unfused, and what the summary says of a layer that is not fused."""
 
 import ast
 import contextlib
+import functools
 import importlib
 import linecache
 import logging
@@ -116,6 +117,7 @@ def failure(model):
 @on_ranks(2)
 def test_a_failure_in_the_model_has_the_same_message_and_lines(rank):
     faults = "self.relu(y, 1)", "self.finish(y, 1)", "self.missing(y)", "self.training(y)", "y + ''"
+    faults += "(self.down\n.missing\n.weight)", "self.relu(torch.missing)"
     for fault in faults:
         block = with_forward(compiled(f"y = self.bn(x)\nz = {fault}\nreturn z"))
         ours, theirs = map(failure, fused_twins(block))
@@ -158,6 +160,70 @@ def test_a_function_that_looks_at_its_callers_finds_tensors(rank):
     assert fusions(models[0])["inner.bn"] == f"{SUM} and ReLU"
     assert seen[0] == seen[1]
     assert seen[0][-1][2] == dict.fromkeys(("x", "first", "alias"), (torch.Tensor, (2, *SHAPE)))
+
+
+def count_batches(block, *_):
+    return float(block.bn.num_batches_tracked)
+
+
+class CountsBatches:
+    def __get__(self, block, _):
+        return count_batches(block)
+
+
+class Table(dict):
+    def __getitem__(self, name):
+        return count_batches(self.block) if name == "gain" else super().__getitem__(name)
+
+
+def with_gain(method):
+    def find(self, name):
+        return count_batches(self) if name == "gain" else getattr(nn.Module, method)(self, name)
+
+    return {method: find}
+
+
+@on_ranks(2)
+def test_code_behind_an_attribute_finds_that_the_norm_has_run(rank):
+    def twins(members, gain="self.gain"):
+        forward = compiled(f"y = self.bn(x)\ngain = {gain}\nreturn self.relu(y) * gain")
+        return fused_twins(type("Block", (Parts,), {"forward": forward, **members})())
+
+    for gain in ("self.gain", "getattr(self, 'gain')"):
+        for members in (
+            {"gain": property(count_batches)},
+            {"gain": functools.cached_property(count_batches)},
+            {"gain": CountsBatches()},
+            with_gain("__getattr__"),
+            with_gain("__getattribute__"),
+        ):
+            assert check_step(*twins(members, gain)) == {"bn": NOTHING}, members
+    for method, convert in (("__bool__", bool), ("__len__", int)):
+        members = {method: lambda block, convert=convert: convert(count_batches(block))}
+        assert check_step(*twins(members, "2 if self else 3")) == {"bn": NOTHING}, method
+    pair = twins({})
+    for block in pair:
+        block._buffers = Table(gain=None)
+        block._buffers.block = block
+    assert check_step(*pair) == {"bn": NOTHING}
+    assert check_step(*twins({"gain": 2}, "self.gain if self.conv else 3")) == {"bn": "ReLU"}
+
+
+@on_ranks(2)
+def test_an_attribute_hides_a_child_as_it_does_in_python(rank):
+    pair = fused_twins(with_forward(compiled("return self.relu(self.bn(x))")))
+    assert check_step(*pair) == {"bn": "ReLU"}
+    type(pair[0]).relu = nn.SiLU()
+    assert check_step(*pair) == {"bn": "SiLU"}
+    for block in pair:
+        vars(block)["relu"] = nn.GELU()
+    assert check_step(*pair) == {"bn": "GELU"}
+
+
+@on_ranks(2)
+def test_a_variable_that_had_the_norm_may_be_deleted(rank):
+    body = "y = self.bn(x)\nz = y\ndel y\nreturn self.relu(z)"
+    assert "bn" in check_step(*fused_twins(with_forward(compiled(body))))
 
 
 @on_ranks(2)

@@ -30,11 +30,9 @@ bool restore_error(PyObject *error)
 
 static void bind_object(PyObject *objects, const char *name, PyObject **place)
 {
-    PyObject *object = PyDict_GetItemString(objects, name), *old = *place;
-    if (!object)
-        return;
-    *place = share(object);
-    Py_XDECREF(old);
+    PyObject *object = PyDict_GetItemString(objects, name);
+    if (object)
+        replace(place, object);
 }
 
 static void bind_address(PyObject *objects, const char *name, void *place)

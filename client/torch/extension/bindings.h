@@ -23,10 +23,12 @@
     F(forward_ad) F(dispatch_modes) F(function_modes) F(is_tracing) F(has_transforms) \
     F(traces_before_dispatch) F(apply) F(needs_the_norm) F(dispatch_backward) \
     F(find_link) F(links_by_token) F(default_group) \
-    F(announcements) F(convolution_backward) \
-    F(Deferred) F(scalars) F(norms) F(uses) F(followed) F(hooked) F(FunctionType) F(MethodType) \
+    F(announcements) F(convolution_backward) F(blocks) F(is_local) F(note_call) \
+    F(Deferred) F(Pass) F(norms) F(uses) F(followed) F(FunctionType) F(MethodType) F(OrderedDict) \
     F(Module) F(ModuleCall) F(outer_call) F(inner_call) F(own_hooks) F(modules) F(global_hooks) \
-    F(function_of)
+    F(function_of) F(object_getattribute) F(module_getattr) F(alarms) F(run_layer) F(identity) \
+    F(saves_nothing_new) F(is_layout_kept) F(add_to_traceback) \
+    F(nothing_follows) F(used_again) F(hooked) F(wrapped)
 
 /* Interned, for looking up attributes. */
 #define NAMES(F) \
@@ -40,8 +42,11 @@
     F(__dict__) F(_parameters) F(_buffers) F(_syncbn) F(_is_replica) F(track_running_stats) \
     F(running_mean) F(running_var) F(num_batches_tracked) \
     F(x) F(weight) F(bias) F(residual) F(running) F(link) F(activation) F(eps) F(momentum) F(mask) \
-    F(y) F(flush) F(decline) F(copy_of) F(forward) F(__call__) F(_call_impl) \
-    F(self) F(__self__) F(__code__) F(co_freevars) F(f_lasti)
+    F(training) F(are_used) F(_check_input_dim) F(_syncbn_channel_last) F(_syncbn_activation) \
+    F(fuses) F(is_converted) F(is_wrapped) F(fusion) F(expected) \
+    F(y) F(copy_of) F(forward) F(__call__) F(_call_impl) F(_modules) \
+    F(__mro__) F(__getattr__) F(__getattribute__) F(__get__) F(__len__) F(__bool__) \
+    F(self) F(__self__) F(__code__) F(co_freevars) F(f_lasti) F(__closure__) F(cell_contents)
 // clang-format on
 
 #define DECLARE(name) PyObject *name;
@@ -87,6 +92,14 @@ static inline PyObject *share(PyObject *object)
 {
     Py_XINCREF(object);
     return object;
+}
+
+/* Makes a variable that holds a reference, or NULL, hold one to `object`. */
+static inline void replace(PyObject **variable, PyObject *object)
+{
+    PyObject *old = *variable;
+    *variable = share(object);
+    Py_XDECREF(old);
 }
 
 /* Clears the exception that is set, and returns it. NULL if there is none. */
@@ -154,4 +167,40 @@ static inline bool take_address(PyObject *result, void **address)
 static inline PyObject *or_none(PyObject *object)
 {
     return object ? object : Py_None;
+}
+
+static inline PyObject *as_bool(bool value)
+{
+    return value ? Py_True : Py_False;
+}
+
+static inline bool is_a(PyObject *value, PyObject *type)
+{
+    return (PyObject *)Py_TYPE(value) == type;
+}
+
+static inline bool is_a_module(PyObject *value)
+{
+    return PyObject_TypeCheck(value, (PyTypeObject *)bound.Module);
+}
+
+/* Borrowed. It sets no exception, and `dictionary` may be NULL. */
+static inline PyObject *find_item(PyObject *dictionary, PyObject *key)
+{
+    return dictionary ? PyDict_GetItem(dictionary, key) : NULL;
+}
+
+/* Whether an attribute is true, and whether it is false. Both say no after an exception, for which
+ * the caller looks. */
+
+static inline bool is_set(PyObject *object, PyObject *name)
+{
+    bool value;
+    return take_bool(PyObject_GetAttr(object, name), &value) && value;
+}
+
+static inline bool is_unset(PyObject *object, PyObject *name)
+{
+    bool value;
+    return take_bool(PyObject_GetAttr(object, name), &value) && !value;
 }

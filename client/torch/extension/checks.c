@@ -34,9 +34,7 @@ bool read_like(const struct tensor *x, const char *role, PyObject *object, struc
 {
     if (!read_tensor(object, x->is_resolved, tensor))
         return false;
-    if (!tensor->object ||
-        (tensor->device == x->device && tensor->dtype == x->dtype && tensor->dims == x->dims &&
-         memcmp(tensor->sizes, x->sizes, x->dims * sizeof *x->sizes) == 0))
+    if (!tensor->object || is_like(x, tensor))
         return true;
     OWNED wanted = CALL(bound.describe, x->object);
     return wanted && reject(object, "the input is %U, but %s", wanted, role);

@@ -12,9 +12,7 @@ PyObject *layer_get_checkpoint(PyObject *module, PyObject *nothing)
 
 PyObject *layer_set_checkpoint(PyObject *module, PyObject *context)
 {
-    PyObject *old = checkpoint;
-    checkpoint = context == Py_None ? NULL : share(context);
-    Py_XDECREF(old);
+    replace(&checkpoint, context == Py_None ? NULL : context);
     return share(Py_None);
 }
 

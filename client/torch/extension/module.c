@@ -2,10 +2,13 @@
 #include "client/torch/extension/checks.h"
 #include "client/torch/extension/collective.h"
 #include "client/torch/extension/forward.h"
+#include "client/torch/extension/fusion/attributes.h"
+#include "client/torch/extension/fusion/calls.h"
+#include "client/torch/extension/fusion/handlers.h"
+#include "client/torch/extension/fusion/pass.h"
 #include "client/torch/extension/link.h"
 #include "client/torch/extension/node.h"
 #include "client/torch/extension/operators.h"
-#include "client/torch/extension/pass.h"
 #include "client/torch/extension/usual_layer.h"
 
 static PyObject *address_of(PyObject *module, PyObject *object)
@@ -82,8 +85,12 @@ static PyMethodDef functions[] = {
     {"choose_kept", node_choose_kept, METH_VARARGS, NULL},
     {"add_node", node_add, METH_VARARGS, NULL},
     {"run_usual_layer", run_usual_layer, METH_VARARGS, NULL},
-    {"run_usual_call", run_usual_call, METH_O, NULL},
+    {"run_usual_call", run_usual_call, METH_VARARGS, NULL},
     {"only_calls_forward", pass_only_calls_forward, METH_O, NULL},
+    {"has_plain_attribute", has_plain_attribute, METH_VARARGS, NULL},
+    {"handle_layer", handle_layer, METH_VARARGS, NULL},
+    {"handle_activation", handle_activation, METH_VARARGS, NULL},
+    {"handle_addition", handle_addition, METH_VARARGS, NULL},
     {"node_forward", node_forward, METH_VARARGS, NULL},
     {"make_apply", node_make_apply, METH_O, NULL},
     {0},

@@ -91,7 +91,7 @@ static bool keep(PyObject *node, const struct node_call *call, PyObject *results
         save && take_nothing(PyObject_CallObject(save, kept)) ? parameter_dtype(fields) : NULL;
     OWNED notes =
         dtype ? PyTuple_Pack(NOTES, fields[LINK], y_and_saved[1], fields[ACTIVATION], fields[EPS],
-                             fields[BIAS], dtype, call->dispatch == Py_None ? Py_True : Py_False)
+                             fields[BIAS], dtype, as_bool(call->dispatch == Py_None))
               : NULL;
     return notes && PyObject_SetAttr(node, names.notes, notes) == 0;
 }
@@ -108,10 +108,9 @@ PyObject *node_forward(PyObject *module, PyObject *arguments)
     PyObject *node = PyTuple_GetItem(arguments, 0);
     if (!node)
         return NULL;
-    PyObject *results =
-        call->dispatch == Py_None
-            ? layer_forward(call->fields, call->wants_backward, NULL)
-            : CALL(call->dispatch, call->object, call->wants_backward ? Py_True : Py_False);
+    PyObject *results = call->dispatch == Py_None
+                            ? layer_forward(call->fields, call->wants_backward, NULL)
+                            : CALL(call->dispatch, call->object, as_bool(call->wants_backward));
     if (results && !keep(node, call, results))
         Py_CLEAR(results);
     return take_first(results);

@@ -105,6 +105,21 @@ bool read_tensor(PyObject *object, bool is_resolved, struct tensor *tensor)
     return false;
 }
 
+bool is_readable(PyObject *object, struct tensor *tensor)
+{
+    if (read_tensor(object, false, tensor))
+        return tensor->object && tensor->dims <= SYNCBN_MAX_DIMS;
+    if (PyErr_ExceptionMatches(bound.Unfit))
+        PyErr_Clear();
+    return false;
+}
+
+bool is_like(const struct tensor *x, const struct tensor *tensor)
+{
+    return tensor->device == x->device && tensor->dtype == x->dtype && tensor->dims == x->dims &&
+           memcmp(tensor->sizes, x->sizes, x->dims * sizeof *x->sizes) == 0;
+}
+
 bool take_new_tensor(PyObject *object, struct tensor *tensor)
 {
     tensor->object = object;

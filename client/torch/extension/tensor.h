@@ -21,9 +21,16 @@ struct tensor {
 /* Takes None, or a tensor whose memory is simply its values. Any other raises Unfit. */
 bool read_tensor(PyObject *object, bool is_resolved, struct tensor *tensor);
 
-/* The same for a tensor that has just been allocated. It takes over `object`, which may be NULL
+/* The same as a question, which also says no to more dimensions than the library takes. The caller
+ * looks for an exception, which is never Unfit. */
+bool is_readable(PyObject *object, struct tensor *tensor);
+
+/* Reads a tensor that has just been allocated. It takes over `object`, which may be NULL
  * from a call that has failed. The caller releases tensor->object, even after a failure. */
 bool take_new_tensor(PyObject *object, struct tensor *tensor);
+
+/* In shape, dtype and device. */
+bool is_like(const struct tensor *x, const struct tensor *tensor);
 
 int find_dtype(PyObject *dtype);
 

@@ -4,6 +4,14 @@
 
 #include "client/torch/extension/bindings.h"
 
+/* Whether the route would choose `synchronized` for a call in training. The caller looks for an
+ * exception. */
+bool exchanges_directly(PyObject *layer, PyObject *link);
+
+/* Returns y, or None after doing nothing if the call is not a usual one. */
+PyObject *run_if_usual(PyObject *layer, PyObject *x, PyObject *residual, PyObject *activation,
+                       PyObject *mask);
+
 /* extension.pyi gives the arguments and the result. */
 PyObject *run_usual_layer(PyObject *module, PyObject *arguments);
-PyObject *run_usual_call(PyObject *module, PyObject *object);
+PyObject *run_usual_call(PyObject *module, PyObject *arguments);

@@ -5,6 +5,8 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections import OrderedDict
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, Callable, Container
 
@@ -33,6 +35,11 @@ def _runs_known_hooks(call: FunctionType) -> bool:
     names = call.__code__.co_names
     hooks = {name for name in names if name.endswith("_hooks") and not name.startswith("_get")}
     return is_pytorchs(call) and "forward" in names and hooks == _HOOKS
+
+
+def _searches_known_tables(search: FunctionType) -> bool:
+    tables = [each for each in search.__code__.co_consts if str(each).isidentifier() and each]
+    return is_pytorchs(search) and tables == ["_parameters", "_buffers", "_modules"]
 
 
 def _swaps_the_callback(swap: Callable[[object], object]) -> bool:
@@ -78,10 +85,14 @@ def _make_module_call() -> type:
 
 
 # For the extension. A module's call only calls its forward if its class has these two methods, and
-# neither its dictionary nor PyTorch's has any of these hooks.
+# neither its dictionary nor PyTorch's has any of these hooks. If it does not know
+# `__getattr__`, reading a module's child makes the pending norm run.
 MODULE_CALL = {
     "Module": Module,
     "ModuleCall": _make_module_call() if FUSION.works else None,
+    "module_getattr": find("torch.nn:Module.__getattr__", _searches_known_tables),
+    "object_getattribute": object.__getattribute__,
+    "OrderedDict": OrderedDict,
     "outer_call": _CALL,
     "inner_call": _CALL_IMPL,
     "own_hooks": (_ENTRY, "_call_impl", *(name for name in _HOOKS if "global" not in name)),
@@ -151,6 +162,9 @@ def is_checkpointed() -> bool:
             return False
     except RuntimeError:
         return True
+
+
+may_be_checkpointed = partial(_saved_tensor_hooks, True) if _saved_tensor_hooks else is_checkpointed
 
 
 def saves_its_input(node: Any) -> bool:

@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 import sys
-from types import FunctionType
-from typing import Any
+from functools import partial
+from typing import Callable
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
-from syncbn_torch._compat import calls
-from syncbn_torch._compat.functions import home_of, is_pytorchs
+from syncbn_torch._compat import calls, dispatcher
+from syncbn_torch._compat.functions import home_of
 from syncbn_torch._native.extension import is_watched
+from syncbn_torch._ops.activations import Activation, is_a_relu, saves_its_output
 
 from . import reasons
 
-SCALARS = frozenset((bool, int, float, str, type(None)))
 # Those of PyTorch's layers that may hold a norm, or pass its output on to an activation.
 _HOMES = {
     f"torch.nn.modules.{name}"
     for name in ("activation", "batchnorm", "container", "dropout", "transformer")
 }
 _MOST_NODES_SEARCHED = 16
-_GETATTR = Module.__getattr__ if is_pytorchs(Module.__getattr__) else None
-# From Python 3.12.
-_get_tool: Any = getattr(getattr(sys, "monitoring", None), "get_tool", None)
-_DEBUGGER, _COVERAGE = 0, 1
+# From Python 3.12. Its tools 0 and 1 are a debugger and one that measures coverage.
+_get_tool = getattr(getattr(sys, "monitoring", None), "get_tool", None)
+# A profiler is left to measure what really runs.
+_DEBUGGERS: tuple[Callable[[], object], ...] = (
+    sys.gettrace,
+    torch.is_anomaly_enabled,
+    *(partial(_get_tool, tool) for tool in (0, 1) if _get_tool),
+    # The debugger of PyCharm and VS Code can break without either of Python's hooks.
+    partial(sys.modules.__contains__, "_pydevd_bundle"),
+)
+# If none of these gives a true value, find_observer finds nothing. The extension calls them.
+ALARMS = *_DEBUGGERS, is_watched, dispatcher.count_function_modes, calls.may_be_checkpointed
 
 
 def may_follow(function: object) -> bool:
@@ -35,30 +42,8 @@ def may_follow(function: object) -> bool:
     return home in _HOMES or not home.startswith(("torch.", "syncbn_torch."))
 
 
-def has_plain_attribute(kind: Any, name: str) -> bool:
-    """Whether looking it up on an instance runs no code of the user's, as a property does."""
-    if not (
-        issubclass(kind, Module)
-        and kind.__getattr__ is _GETATTR
-        and kind.__getattribute__ is object.__getattribute__
-    ):
-        return False
-    for base in kind.__mro__:
-        if name in base.__dict__:
-            member = type(base.__dict__[name])
-            return member is FunctionType or not hasattr(member, "__get__")
-    return True
-
-
 def is_debugged() -> bool:
-    """A profiler is left to measure what really runs."""
-    return (
-        sys.gettrace() is not None
-        or torch.is_anomaly_enabled()
-        or (_get_tool is not None and bool(_get_tool(_DEBUGGER) or _get_tool(_COVERAGE)))
-        # The debugger of PyCharm and VS Code can break without either of Python's hooks.
-        or "_pydevd_bundle" in sys.modules
-    )
+    return any(is_on() for is_on in _DEBUGGERS)
 
 
 def find_observer(own_mode: object) -> str | None:
@@ -82,3 +67,15 @@ def is_saved_upstream(residual: Tensor, x: Tensor) -> bool:
             return edge[0] is not None and calls.saves_its_input(node)
         node = source[0]
     return False
+
+
+def saves_nothing_new(
+    activation: Activation, works_in_place: bool, x: Tensor, residual: Tensor, owns_residual: bool
+) -> bool:
+    """After an addition, backward needs y or the residual. If PyTorch would not have saved that
+    tensor too, the model may go on to change it in place."""
+    if not torch.is_grad_enabled():
+        return True
+    if is_a_relu(activation):
+        return saves_its_output(activation, works_in_place)
+    return owns_residual or is_saved_upstream(residual, x)

@@ -14,6 +14,7 @@ from syncbn_torch._compat.modules import IS_REPLICA
 from syncbn_torch._layers import forward, route, subclasses, timm
 from syncbn_torch._layers.subclasses import Catcher
 from syncbn_torch._links.link import Layer
+from syncbn_torch._native.extension import handle_layer
 from syncbn_torch._ops.activations import Activation
 
 from . import guards, reasons
@@ -40,14 +41,9 @@ def _may_defer(layer: Layer, x: object, catcher: Catcher | None) -> bool:
     )
 
 
-def _defer_layer(serves_installed: bool, pass_: Pass, args: Any, kwargs: Any) -> object:
-    if kwargs or len(args) != 2:
-        return NotImplemented
-    layer, x = args[0], pass_.real(args[1])
-    link = layer._syncbn
-    if link is None or not (serves_installed or link.is_converted or link.is_wrapped):
-        return NotImplemented
-    catcher = subclasses.catcher_of(layer) if link.has_own_forward else None
+def _defer_layer(pass_: Pass, layer: Layer, x: Tensor) -> object:
+    """For a call that the extension has found unusual."""
+    catcher = subclasses.catcher_of(layer) if layer._syncbn.has_own_forward else None
     if not _may_defer(layer, x, catcher):
         return NotImplemented
     if catcher is None:
@@ -89,13 +85,13 @@ def _follow_own_forward(own: Callable[..., object], pass_: Pass, args: Any, kwar
 def _follow_timms(own: Callable[..., object], pass_: Pass, args: Any, kwargs: Any) -> object:
     if not (args and timm.is_a_usual_call(*map(pass_.real, args), **kwargs)):
         return _follow_own_forward(own, pass_, args, kwargs)
-    layer, call = args[0], pass_.call
-    return call(layer.act, call(layer.drop, call(forward.OfBatchNorm.forward, *args)))
+    call, act, drop = pass_.call, pass_.get(args[0], "act"), pass_.get(args[0], "drop")
+    return call(act, call(drop, call(forward.OfBatchNorm.forward, *args)))
 
 
 def register(wrappers: Iterable[Any]) -> None:
-    handle(norms, forward.OfBatchNorm.forward, partial(_defer_layer, False))
-    handle(norms, forward.OfSyncBatchNorm.forward, partial(_defer_layer, True))
+    handle(norms, forward.OfBatchNorm.forward, partial(handle_layer, False, _defer_layer))
+    handle(norms, forward.OfSyncBatchNorm.forward, partial(handle_layer, True, _defer_layer))
     for function in (functional.batch_norm, torch.batch_norm):
         handle(norms, function, partial(_defer_batch_norm, function))
     for wrapper in wrappers:

@@ -3,7 +3,7 @@
 The copy has the same statements in the same order. It takes one more argument, a Pass of
 deferral.py, which it asks before each call, addition and attribute look-up:
 
-    out = self.bn(out)       out = P.call(P.look(self, "bn").bn, out)
+    out = self.bn(out)       out = P.call(P.get(self, "bn"), out)
                              if out is P.pending: P.hold(lambda: out)
     out += x                 out = P.call(P.add_to, out, P.keep(x))
     return out * x           return P.plain(out) * P.plain(x)
@@ -69,14 +69,18 @@ def _add(name: str, place: ast.AST, operands: list[ast.expr]) -> ast.Call:
     return _ask("call", place, _of_the_pass(name, place), *operands)
 
 
+def _place_of_name(node: Any, attribute: ast.expr) -> ast.AST:
+    """In a chain over several lines, Python reports each attribute and each call of a method at its
+    name."""
+    place = ast.copy_location(ast.Pass(), node)
+    is_chained = isinstance(attribute, ast.Attribute) and attribute.end_lineno != attribute.lineno
+    if is_chained and sys.version_info >= (3, 10):
+        place.lineno, place.col_offset = attribute.end_lineno or node.lineno, 0
+    return place
+
+
 def _look_up(method: str, node: ast.Attribute, owner: ast.expr) -> ast.expr:
-    asked = _ask(method, node, owner, ast.Constant(node.attr))
-    return ast.copy_location(ast.Attribute(asked, node.attr, ast.Load()), node)
-
-
-def _if_pending(guarded: ast.expr, original: ast.expr) -> ast.expr:
-    choice = ast.IfExp(_of_the_pass("pending", original), guarded, original)
-    return ast.copy_location(choice, original)
+    return _ask(method, _place_of_name(node, node), owner, ast.Constant(node.attr))
 
 
 def _give_cell(name: str, place: ast.AST) -> ast.stmt:
@@ -87,8 +91,7 @@ def _give_cell(name: str, place: ast.AST) -> ast.stmt:
 
 
 def _flush(place: ast.AST) -> ast.stmt:
-    nothing = ast.copy_location(ast.Constant(None), place)
-    return ast.copy_location(ast.Expr(_if_pending(_ask("flush", place), nothing)), place)
+    return ast.copy_location(ast.Expr(_ask("flush", place)), place)
 
 
 def _assign(name: str, value: ast.expr) -> ast.stmt:
@@ -97,15 +100,6 @@ def _assign(name: str, value: ast.expr) -> ast.stmt:
 
 def _reassign(name: str, method: str, place: ast.AST) -> ast.stmt:
     return _assign(name, _ask(method, place, ast.Name(name, ast.Load())))
-
-
-def _place_of_call(node: ast.Call) -> ast.AST:
-    """In a chain of calls over several lines, Python reports each at its method's name."""
-    place, callee = ast.copy_location(ast.Pass(), node), node.func
-    is_chained = isinstance(callee, ast.Attribute) and callee.end_lineno != callee.lineno
-    if is_chained and sys.version_info >= (3, 10):
-        place.lineno, place.col_offset = callee.end_lineno or node.lineno, 0
-    return place
 
 
 def _is_a_look_up(node: ast.AST) -> bool:
@@ -173,12 +167,8 @@ class _Rewriter:
         # Each of these makes a deferred norm real, so its references need no counting.
         guarded = node if isinstance(node, ast.Name) else self.deferrable(node, live)
         for link in reversed(chain):
-            guarded = _look_up("look", link, guarded)
-        if method:
-            guarded = _ask(method, guarded, guarded)
-        if isinstance(node, ast.Name) and not self._is_local(node):
-            return _if_pending(guarded, chain[0] if chain else node)
-        return guarded
+            guarded = _look_up("get", link, guarded)
+        return _ask(method, guarded, guarded) if method else guarded
 
     # Expressions
 
@@ -217,7 +207,7 @@ class _Rewriter:
         elif not isinstance(callee, ast.Name):
             callee = self.deferrable(callee, live | of_values)
         values = self._operands(values, live | of_callee)
-        call = _ask("call", _place_of_call(node), callee, *values[: len(node.args)])
+        call = _ask("call", _place_of_name(node, node.func), callee, *values[: len(node.args)])
         call.keywords = [
             ast.keyword(keyword.arg, value)
             for keyword, value in zip(node.keywords, values[len(node.args) :])

@@ -12,6 +12,7 @@ from syncbn_torch._compat.modules import IS_REPLICA
 from syncbn_torch._errors import BadInput
 from syncbn_torch._groups import support
 from syncbn_torch._links.link import Layer
+from syncbn_torch._native import extension
 from syncbn_torch._native.extension import is_connected, run_usual_call, run_usual_layer
 from syncbn_torch._ops import checkpoint, layout, local, replicas, synchronized
 from syncbn_torch._ops.activations import IDENTITY, Activation, activate, named
@@ -50,16 +51,6 @@ def run(layer: Layer, call: Call) -> Tensor:
     return y
 
 
-def _may_take_the_shortcut(layer: Layer) -> bool:
-    """The extension knows when `run` would come straight back to it."""
-    return (
-        layer.training
-        and not is_dynamo_compiling()
-        and is_connected(layer._syncbn)
-        and not (blocks.are_used and blocks.is_local())
-    )
-
-
 @compiler.disable
 def _run_skipping(layer: Layer, call: Call) -> Tensor:
     """What runs before the layer depends on what has been skipped, which no graph can know."""
@@ -69,13 +60,9 @@ def _run_skipping(layer: Layer, call: Call) -> Tensor:
 
 def run_call(layer: Layer, call: Call) -> Tensor:
     """As `run`, by the same shortcut as `run_layer`."""
-    is_direct = call.training is True and IS_REPLICA not in layer.__dict__
-    y = run_usual_call(call) if is_direct and _may_take_the_shortcut(layer) else None
-    if y is None:
-        return run(layer, call)
-    if call.link.fuses:
-        fusing.note_call(layer, call.x, call.residual, call.activation, y)
-    return y
+    is_direct = call.training is True and not is_dynamo_compiling()
+    y = run_usual_call(layer, call) if is_direct else None
+    return run(layer, call) if y is None else y
 
 
 def run_layer(
@@ -85,17 +72,15 @@ def run_layer(
     activation: Activation,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """With the layer's own tensors and settings."""
+    """With the layer's own tensors and settings. The extension knows when `run` would come straight
+    back to it."""
+    y = None if is_dynamo_compiling() else run_usual_layer(layer, x, residual, activation, mask)
+    if y is not None:
+        return y
     try:
         layer._check_input_dim(x)  # type: ignore[no-untyped-call]
     except ValueError as error:
         raise refusal(layer, error) from None
-    if _may_take_the_shortcut(layer):
-        y = run_usual_layer(layer, x, residual, activation, mask)
-        if y is not None:
-            if layer._syncbn.fuses:
-                fusing.note_call(layer, x, residual, activation, y)
-            return y
     call = call_of(layer, x)
     call.residual, call.activation, call.mask = residual, activation, mask
     return run(layer, call)
@@ -158,3 +143,6 @@ def choose_mask(
         return masks.fit(x, given, offered)
     except ValueError as error:
         raise refusal(layer, error) from None
+
+
+extension.bind(blocks=vars(blocks), is_local=blocks.is_local, note_call=fusing.note_call)
