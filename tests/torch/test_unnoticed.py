@@ -117,7 +117,8 @@ def failure(model):
 @on_ranks(2)
 def test_a_failure_in_the_model_has_the_same_message_and_lines(rank):
     faults = "self.relu(y, 1)", "self.finish(y, 1)", "self.missing(y)", "self.training(y)", "y + ''"
-    faults += "(self.down\n.missing\n.weight)", "self.relu(torch.missing)"
+    faults += "(self.down\n.missing\n.weight)", "self.relu(torch.missing)", "1 + None"
+    faults += "f.gelu(y, 'none')", "getattr(self, 'missing')", "0\nfor each in 1: pass"
     for fault in faults:
         block = with_forward(compiled(f"y = self.bn(x)\nz = {fault}\nreturn z"))
         ours, theirs = map(failure, fused_twins(block))

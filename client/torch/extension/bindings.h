@@ -21,13 +21,13 @@
     F(current_stream) F(exchange_device) F(restore_device) F(is_capturing) F(profiler) \
     F(BadInput) F(Unfit) F(describe) F(has_no_properties) F(is_grad_enabled) \
     F(forward_ad) F(dispatch_modes) F(function_modes) F(is_tracing) F(has_transforms) \
-    F(traces_before_dispatch) F(apply) F(needs_the_norm) F(dispatch_backward) \
+    F(traces_before_dispatch) F(apply) F(runs_every_node) F(needs_the_norm) F(dispatch_backward) \
     F(find_link) F(links_by_token) F(default_group) \
     F(announcements) F(convolution_backward) F(blocks) F(is_local) F(note_call) \
     F(Deferred) F(Pass) F(norms) F(uses) F(followed) F(FunctionType) F(MethodType) F(OrderedDict) \
     F(Module) F(ModuleCall) F(outer_call) F(inner_call) F(own_hooks) F(modules) F(global_hooks) \
-    F(function_of) F(object_getattribute) F(module_getattr) F(alarms) F(run_layer) F(identity) \
-    F(saves_nothing_new) F(is_layout_kept) F(add_to_traceback) \
+    F(name_of_function) F(object_getattribute) F(module_getattr) F(alarms) F(run_layer) F(identity) \
+    F(harmless_iterators) F(saves_nothing_new) F(is_layout_kept) F(add_to_traceback) \
     F(nothing_follows) F(used_again) F(hooked) F(wrapped)
 
 /* Interned, for looking up attributes. */
@@ -44,6 +44,8 @@
     F(x) F(weight) F(bias) F(residual) F(running) F(link) F(activation) F(eps) F(momentum) F(mask) \
     F(training) F(are_used) F(_check_input_dim) F(_syncbn_channel_last) F(_syncbn_activation) \
     F(fuses) F(is_converted) F(is_wrapped) F(fusion) F(expected) \
+    F(layer) F(activation_module) F(identity) F(addition) F(look_up) \
+    F(tensor_method) F(iterate_flushing) F(__iter__) \
     F(y) F(copy_of) F(forward) F(__call__) F(_call_impl) F(_modules) \
     F(__mro__) F(__getattr__) F(__getattribute__) F(__get__) F(__len__) F(__bool__) \
     F(self) F(__self__) F(__code__) F(co_freevars) F(f_lasti) F(__closure__) F(cell_contents)

@@ -2,9 +2,7 @@
 #include "client/torch/extension/checks.h"
 #include "client/torch/extension/collective.h"
 #include "client/torch/extension/forward.h"
-#include "client/torch/extension/fusion/attributes.h"
 #include "client/torch/extension/fusion/calls.h"
-#include "client/torch/extension/fusion/handlers.h"
 #include "client/torch/extension/fusion/pass.h"
 #include "client/torch/extension/link.h"
 #include "client/torch/extension/node.h"
@@ -87,10 +85,6 @@ static PyMethodDef functions[] = {
     {"run_usual_layer", run_usual_layer, METH_VARARGS, NULL},
     {"run_usual_call", run_usual_call, METH_VARARGS, NULL},
     {"only_calls_forward", pass_only_calls_forward, METH_O, NULL},
-    {"has_plain_attribute", has_plain_attribute, METH_VARARGS, NULL},
-    {"handle_layer", handle_layer, METH_VARARGS, NULL},
-    {"handle_activation", handle_activation, METH_VARARGS, NULL},
-    {"handle_addition", handle_addition, METH_VARARGS, NULL},
     {"node_forward", node_forward, METH_VARARGS, NULL},
     {"make_apply", node_make_apply, METH_O, NULL},
     {0},

@@ -147,8 +147,10 @@ static bool may_go_directly(PyObject *node, PyObject *const notes[NOTES], PyObje
     if (!ask(bound.is_grad_enabled, &has_graph) || !find_modes(&is_watched))
         return false;
     *may = notes[NOTED_IS_DIRECT] == Py_True && !has_graph && !is_watched;
-    bool has_residual = PySequence_Size(wanted) > RESIDUAL;
-    return !(*may && has_residual) || take_bool(CALL(bound.needs_the_norm, node), may);
+    if (!*may || PySequence_Size(wanted) <= RESIDUAL)
+        return true;
+    return ask(bound.runs_every_node, may) &&
+           (*may || take_bool(CALL(bound.needs_the_norm, node), may));
 }
 
 /* `tensors` can be unpacked only once, where a checkpoint has saved them. */

@@ -56,15 +56,11 @@ PyObject *find_plain_attribute(PyObject *owner, PyObject *name)
     return value;
 }
 
-PyObject *has_plain_attribute(PyObject *module, PyObject *arguments)
+bool has_plain_attribute(PyObject *owner, PyObject *name)
 {
-    PyObject *owner, *name;
     OWNED value = NULL;
-    if (!PyArg_UnpackTuple(arguments, "has_plain_attribute", 2, 2, &owner, &name))
-        return NULL;
-    bool answer =
-        PyUnicode_CheckExact(name) && is_a_module(owner) && search_module(owner, name, &value);
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(answer);
+    return PyUnicode_CheckExact(name) && is_a_module(owner) && search_module(owner, name, &value) &&
+           !PyErr_Occurred();
 }
 
 bool is_always_true(PyObject *value, bool *answer)

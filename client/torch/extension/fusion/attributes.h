@@ -12,5 +12,6 @@ PyObject *find_plain_attribute(PyObject *owner, PyObject *name);
 /* Whether it is an nn.Module that has no say in its own truth. */
 bool is_always_true(PyObject *value, bool *answer);
 
-/* Whether looking for the attribute runs no such code, even if it is missing. */
-PyObject *has_plain_attribute(PyObject *module, PyObject *arguments);
+/* Whether looking for it runs no such code, even if it is missing. The caller looks for an
+ * exception. */
+bool has_plain_attribute(PyObject *owner, PyObject *name);

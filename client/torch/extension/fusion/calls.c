@@ -1,6 +1,6 @@
 #include "client/torch/extension/fusion/calls.h"
 
-#include "client/torch/extension/fusion/pending.h"
+#include "client/torch/extension/fusion/handlers.h"
 #include "client/torch/extension/fusion/values.h"
 
 struct arguments {
@@ -60,8 +60,7 @@ static PyObject *follow_function(PyObject *self, PyObject *function, struct argu
 {
     OWNED handler = share(find_handler(self, function));
     if (handler) {
-        OWNED keywords = given.keywords ? share(given.keywords) : PyDict_New();
-        OWNED result = keywords ? CALL(handler, self, given.tuple, keywords) : NULL;
+        OWNED result = run_handler(handler, pass_of(self), function, given.tuple, given.keywords);
         if (result != Py_NotImplemented)
             return share(result);
     } else if (is_a(function, bound.FunctionType)) {
@@ -74,15 +73,24 @@ static PyObject *follow_function(PyObject *self, PyObject *function, struct argu
     return call_as_it_is(self, function, given);
 }
 
+static PyObject *prepend(PyObject *first, PyObject *rest)
+{
+    const Py_ssize_t count = PyTuple_Size(rest) + 1;
+    PyObject *all = PyTuple_New(count);
+    for (Py_ssize_t i = 0; all && i < count; i++)
+        PyTuple_SetItem(all, i, share(i ? PyTuple_GetItem(rest, i - 1) : first));
+    return all;
+}
+
 /* Takes over `callee`, which may be NULL. */
 static PyObject *follow(PyObject *self, PyObject *callee, struct arguments given)
 {
     OWNED taken = callee;
     if (!taken || !is_a(taken, bound.MethodType))
         return taken ? follow_function(self, taken, given) : NULL;
-    OWNED function = CALL(bound.function_of, taken);
-    OWNED first = Py_BuildValue("(N)", PyObject_GetAttr(taken, names.__self__));
-    OWNED tuple = function && first ? PySequence_Concat(first, given.tuple) : NULL;
+    OWNED function = PyObject_GetAttr(taken, bound.name_of_function);
+    OWNED owner = function ? PyObject_GetAttr(taken, names.__self__) : NULL;
+    OWNED tuple = owner ? prepend(owner, given.tuple) : NULL;
     given.tuple = tuple;
     return tuple ? follow_function(self, function, given) : NULL;
 }
@@ -161,7 +169,8 @@ static PyObject *call_anything(PyObject *self, PyObject *callee, struct argument
 static bool note_frame(struct pass *pass)
 {
     PyObject *frame = (PyObject *)PyEval_GetFrame();
-    OWNED place = Py_BuildValue("(ON)", frame, PyObject_GetAttr(frame, names.f_lasti));
+    OWNED instruction = PyObject_GetAttr(frame, names.f_lasti);
+    OWNED place = instruction ? PyTuple_Pack(2, frame, instruction) : NULL;
     return place && PyList_Append(pass->calls, place) == 0;
 }
 

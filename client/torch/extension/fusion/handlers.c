@@ -1,28 +1,21 @@
 #include "client/torch/extension/fusion/handlers.h"
 
 #include "client/torch/extension/fusion/attributes.h"
-#include "client/torch/extension/fusion/pending.h"
 #include "client/torch/extension/fusion/values.h"
 #include "client/torch/extension/tensor.h"
 #include "client/torch/extension/usual_layer.h"
 
-/* What Python has bound to a handler, and then what every handler gets. All borrowed. */
+/* All borrowed. */
 struct handled {
-    PyObject *settings[2];
+    PyObject *const *settings; /* the fields of its handler that follow the kind */
     struct pass *pass;
-    PyObject *tuple, *keywords;
+    PyObject *function, *tuple, *keywords;
+    Py_ssize_t count; /* of the arguments, or -1 if some are named */
 };
 
-static bool read_handled(PyObject *arguments, struct handled *call)
+static PyObject *argument(const struct handled *call, int place)
 {
-    return PyArg_ParseTuple(arguments, "OOO!O!O!", &call->settings[0], &call->settings[1],
-                            bound.Pass, &call->pass, &PyTuple_Type, &call->tuple, &PyDict_Type,
-                            &call->keywords);
-}
-
-static bool has_two_arguments(const struct handled *call)
-{
-    return PyTuple_Size(call->tuple) == 2 && PyDict_Size(call->keywords) == 0;
+    return PyTuple_GetItem(call->tuple, place);
 }
 
 static PyObject *not_implemented(void)
@@ -53,14 +46,13 @@ static bool has_no_obstacle(PyObject *layer, PyObject *link, PyObject *input)
            exchanges_directly(layer, link);
 }
 
-PyObject *handle_layer(PyObject *module, PyObject *arguments)
+static PyObject *handle_layer(const struct handled *call)
 {
-    struct handled call;
-    if (!read_handled(arguments, &call) || !has_two_arguments(&call))
+    if (call->count != 2)
         return not_implemented();
-    PyObject *serves_installed = call.settings[0], *look_closer = call.settings[1];
-    PyObject *layer = PyTuple_GetItem(call.tuple, 0);
-    OWNED x = pass_real(&call.pass->base, PyTuple_GetItem(call.tuple, 1));
+    PyObject *serves_installed = call->settings[0], *if_unusual = call->settings[1];
+    PyObject *layer = argument(call, 0);
+    OWNED x = pass_real(&call->pass->base, argument(call, 1));
     OWNED link = x ? PyObject_GetAttr(layer, names._syncbn) : NULL;
     if (!link || link == Py_None || !is_set(link, names.fuses) ||
         (serves_installed != Py_True && is_unset(link, names.is_converted) &&
@@ -68,8 +60,8 @@ PyObject *handle_layer(PyObject *module, PyObject *arguments)
         PyErr_Occurred())
         return not_implemented();
     if (has_no_obstacle(layer, link, x))
-        return defer(call.pass, bound.run_layer, layer, x);
-    return PyErr_Occurred() ? NULL : CALL(look_closer, call.pass, layer, x);
+        return defer(call->pass, bound.run_layer, layer, x);
+    return PyErr_Occurred() ? NULL : CALL(if_unusual, call->pass, layer, x);
 }
 
 /* Whether each (owner, name, object) still holds. */
@@ -91,52 +83,100 @@ static PyObject *decline_as_wrapped(struct pass *pass)
     return PyErr_Occurred() ? NULL : decline(pass, bound.wrapped);
 }
 
-/* The caller looks for an exception. */
-static PyObject *read_options(PyObject *module, PyObject *options)
+/* Takes over `answer`, which a reader has given. */
+static PyObject *take_reading(struct pass *pass, PyObject *answer)
 {
-    OWNED values = PyDict_New();
-    for (Py_ssize_t i = 0, count = PyTuple_Size(options); values && i < count; i++) {
-        PyObject *name = PyTuple_GetItem(options, i);
-        OWNED value = find_plain_attribute(module, name);
-        if (!value || PyDict_SetItem(values, name, value))
-            return NULL;
-    }
-    return share(values);
-}
-
-PyObject *handle_activation(PyObject *module, PyObject *arguments)
-{
-    struct handled call;
-    PyObject *reader[2], *reading[2];
-    if (!read_handled(arguments, &call) || !unpack(call.settings[1], reader, 2))
-        return NULL;
-    PyObject *read = reader[0], *options = reader[1];
-    const bool is_a_forward = options != Py_None;
-    const Py_ssize_t count = PyTuple_Size(call.tuple), place = is_a_forward;
-    if (count <= place || !is_pending(call.pass, PyTuple_GetItem(call.tuple, place)) ||
-        (is_a_forward && !has_two_arguments(&call)))
-        return not_implemented();
-    if (!are_unchanged(call.settings[0]))
-        return decline_as_wrapped(call.pass);
-    OWNED keywords =
-        is_a_forward ? read_options(PyTuple_GetItem(call.tuple, 0), options) : share(call.keywords);
-    OWNED rest = keywords ? PyTuple_GetSlice(call.tuple, place + 1, count) : NULL;
-    OWNED answer = rest ? PyObject_Call(read, rest, keywords) : NULL;
+    OWNED taken = answer;
+    PyObject *reading[2];
     /* PyTorch will say what is wrong with the arguments. */
-    if (!answer && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_TypeError))
+    if (!taken && PyErr_ExceptionMatches(PyExc_TypeError))
         PyErr_Clear();
-    if (!answer || answer == Py_None || !unpack(answer, reading, 2) || !PyBool_Check(reading[1]))
+    if (!taken || taken == Py_None || !unpack(taken, reading, 2) || !PyBool_Check(reading[1]))
         return not_implemented();
-    return take_activation(call.pass, reading[0], reading[1] == Py_True);
+    return take_activation(pass, reading[0], reading[1] == Py_True);
 }
 
-PyObject *handle_addition(PyObject *module, PyObject *arguments)
+static PyObject *handle_activation(const struct handled *call)
 {
-    struct handled call;
-    if (!read_handled(arguments, &call) || !has_two_arguments(&call))
+    if (PyTuple_Size(call->tuple) == 0 || !is_pending(call->pass, argument(call, 0)))
         return not_implemented();
-    PyObject *left = PyTuple_GetItem(call.tuple, 0), *right = PyTuple_GetItem(call.tuple, 1);
-    if (!are_unchanged(call.settings[0]))
-        return decline_as_wrapped(call.pass);
-    return take_addition(call.pass, left, right, call.settings[1] == Py_True);
+    if (!are_unchanged(call->settings[0]))
+        return decline_as_wrapped(call->pass);
+    OWNED rest = PyTuple_GetSlice(call->tuple, 1, PY_SSIZE_T_MAX);
+    return rest ? take_reading(call->pass, PyObject_Call(call->settings[1], rest, call->keywords))
+                : NULL;
+}
+
+static PyObject *handle_activation_module(const struct handled *call)
+{
+    if (call->count != 2 || !is_pending(call->pass, argument(call, 1)))
+        return not_implemented();
+    if (!are_unchanged(call->settings[0]))
+        return decline_as_wrapped(call->pass);
+    PyObject *read = call->settings[1], *options = call->settings[2];
+    OWNED nothing = PyTuple_New(0);
+    OWNED values = nothing ? PyDict_New() : NULL;
+    for (Py_ssize_t i = 0; values && i < PyTuple_Size(options); i++) {
+        PyObject *name = PyTuple_GetItem(options, i);
+        OWNED value = find_plain_attribute(argument(call, 0), name);
+        if (!value || PyDict_SetItem(values, name, value))
+            return not_implemented();
+    }
+    return values ? take_reading(call->pass, PyObject_Call(read, nothing, values)) : NULL;
+}
+
+static PyObject *handle_identity(const struct handled *call)
+{
+    return call->count == 2 && is_pending(call->pass, argument(call, 1)) ? share(argument(call, 1))
+                                                                         : not_implemented();
+}
+
+static PyObject *handle_addition(const struct handled *call)
+{
+    if (call->count != 2)
+        return not_implemented();
+    PyObject *left = argument(call, 0), *right = argument(call, 1);
+    if (is_a_scalar(left) && is_a_scalar(right)) {
+        PyObject *sum = CALL(call->function, left, right);
+        /* It fails again once the norm has run. */
+        if (!sum && PyErr_ExceptionMatches(PyExc_Exception))
+            PyErr_Clear();
+        return sum ? sum : not_implemented();
+    }
+    if (!are_unchanged(call->settings[0]))
+        return decline_as_wrapped(call->pass);
+    return take_addition(call->pass, left, right, call->settings[1] == Py_True);
+}
+
+static PyObject *handle_look_up(const struct handled *call)
+{
+    if (call->count < 2 || !has_plain_attribute(argument(call, 0), argument(call, 1)))
+        return not_implemented();
+    OWNED values = pass_unwrap_all(&call->pass->base, call->tuple);
+    return values ? PyObject_Call(call->function, values, NULL) : NULL;
+}
+
+PyObject *run_handler(PyObject *handler, struct pass *pass, PyObject *function, PyObject *tuple,
+                      PyObject *keywords)
+{
+    if (!PyTuple_Check(handler)) {
+        OWNED named = keywords ? share(keywords) : PyDict_New();
+        return named ? CALL(handler, pass, tuple, named) : NULL;
+    }
+    PyObject *fields[4] = {0};
+    for (Py_ssize_t i = 0, count = PyTuple_Size(handler); i < count && i < 4; i++)
+        fields[i] = PyTuple_GetItem(handler, i);
+    const bool has_names = keywords && PyDict_Size(keywords) > 0;
+    const struct handled call = {fields + 1, pass,     function,
+                                 tuple,      keywords, has_names ? -1 : PyTuple_Size(tuple)};
+#define HANDLE(kind)                                                                               \
+    if (fields[0] == names.kind)                                                                   \
+    return handle_##kind(&call)
+    HANDLE(layer);
+    HANDLE(activation);
+    HANDLE(activation_module);
+    HANDLE(identity);
+    HANDLE(addition);
+    HANDLE(look_up);
+    return PyErr_Format(PyExc_TypeError, "%R is no handler", handler);
 }

@@ -1,8 +1,8 @@
-/* The handlers of the calls that most models make. extension.pyi gives their arguments. */
+/* What the calls that fusion knows do to the pending norm. deferral.py describes a Handler. */
 #pragma once
 
-#include "client/torch/extension/bindings.h"
+#include "client/torch/extension/fusion/pending.h"
 
-PyObject *handle_layer(PyObject *module, PyObject *arguments);
-PyObject *handle_activation(PyObject *module, PyObject *arguments);
-PyObject *handle_addition(PyObject *module, PyObject *arguments);
+/* `keywords` may be NULL. */
+PyObject *run_handler(PyObject *handler, struct pass *pass, PyObject *function, PyObject *tuple,
+                      PyObject *keywords);

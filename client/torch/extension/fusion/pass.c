@@ -63,6 +63,8 @@ PyObject *make_pass_class(void)
         {"plain", pass_plain, METH_O, NULL},
         {"truth", pass_truth, METH_O, NULL},
         {"get", pass_get, METH_VARARGS, NULL},
+        {"method", pass_method, METH_VARARGS, NULL},
+        {"iterate", pass_iterate, METH_O, NULL},
         {"defer", defer_method, METH_VARARGS, NULL},
         {"flush", flush_method, METH_NOARGS, NULL},
         {"decline", decline_method, METH_O, NULL},

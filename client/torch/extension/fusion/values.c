@@ -36,12 +36,6 @@ PyObject *pass_real(PyObject *self, PyObject *value)
     return flush(pass_of(self)) ? pass_unwrap(self, value) : NULL;
 }
 
-static bool is_a_scalar(PyObject *value)
-{
-    return value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) ||
-           PyFloat_CheckExact(value) || PyUnicode_CheckExact(value);
-}
-
 PyObject *pass_plain(PyObject *self, PyObject *value)
 {
     return is_a_scalar(value) ? share(value) : pass_real(self, value);
@@ -63,6 +57,28 @@ PyObject *pass_get(PyObject *self, PyObject *arguments)
     PyObject *value = find_plain_attribute(owner, name);
     OWNED real = value || PyErr_Occurred() ? NULL : pass_real(self, owner);
     return real ? PyObject_GetAttr(real, name) : value;
+}
+
+PyObject *pass_method(PyObject *self, PyObject *arguments)
+{
+    PyObject *owner, *name;
+    if (!PyArg_UnpackTuple(arguments, "method", 2, 2, &owner, &name))
+        return NULL;
+    return is_a(owner, bound.Deferred) || is_a(owner, bound.Tensor)
+               ? CALL_METHOD(self, names.tensor_method, owner, name)
+               : pass_get(self, arguments);
+}
+
+PyObject *pass_iterate(PyObject *self, PyObject *values)
+{
+    OWNED start = PyObject_GetAttr((PyObject *)Py_TYPE(values), names.__iter__);
+    /* Python may iterate without it, or will say that it cannot. */
+    if (!start)
+        PyErr_Clear();
+    int is_harmless = start ? PySequence_Contains(bound.harmless_iterators, start) : 0;
+    return is_harmless < 0 ? NULL
+           : is_harmless   ? share(values)
+                           : CALL_METHOD(self, names.iterate_flushing, values);
 }
 
 PyObject *map_values(PyCFunction convert, PyObject *self, PyObject *values)

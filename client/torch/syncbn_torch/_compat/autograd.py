@@ -10,7 +10,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from . import Feature
+from . import Feature, find
 
 BLOCKS = Feature("masked() and local() cannot follow a checkpoint's second pass", warns=False)
 SKIPS = Feature("allow_skips cannot find a model's outputs", warns=False)
@@ -36,6 +36,8 @@ _RANGES.find("torch.autograd.profiler:_is_profiler_enabled", lambda flag: type(f
 PROFILER = vars(torch.autograd.profiler) if _RANGES.works else {"_is_profiler_enabled": False}
 # Calling it would need a backward pass, which starts threads.
 _will_run = _RESIDUALS.find("torch._C:_will_engine_execute_node", inspect.isbuiltin)
+# Whether the running backward pass was given no inputs. It only saves asking about each node.
+runs_every_node = find("torch.autograd:_is_checkpoint_valid", lambda ask: ask() is True) or bool
 
 
 def will_run(node: object) -> bool:

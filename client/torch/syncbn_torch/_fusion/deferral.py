@@ -16,7 +16,7 @@ import dis
 import itertools
 import operator
 from types import CodeType, FrameType, FunctionType, MethodType, TracebackType
-from typing import Any, Callable
+from typing import Any, Callable, Tuple, Union
 
 from torch import Tensor, nn
 
@@ -29,13 +29,21 @@ from syncbn_torch._ops.activations import IDENTITY
 from . import copies, guards, reasons
 from .rewrite import PASS
 
-# Takes the Pass, the arguments and the keywords. Returns the call's result, or NotImplemented.
-Handler = Callable[["Pass", Any, Any], Any]
+# A function takes the Pass, the arguments and the keywords. It returns the call's result, or
+# NotImplemented. A tuple names one of the extension's handlers, and gives its settings:
+#
+#     "layer", whether it serves installed layers, a function for unusual calls
+#     "activation", Expected, a reader of the further arguments
+#     "activation_module", Expected, a reader, the attributes that are its arguments
+#     "addition", Expected, whether it works in place
+#     "identity" and "look_up" have none
+Handler = Union[Callable[["Pass", Any, Any], Any], Tuple[object, ...]]
+# Owners, names and what each must have for a call to do what its handler does.
+Expected = Tuple[Tuple[object, str, object], ...]
 
-SCALARS = frozenset((bool, int, float, str, type(None)))
+_SCALARS = frozenset((bool, int, float, str, type(None)))
 # Reading these observes nothing.
 CONTAINERS: Any = tuple, list, range, nn.Sequential, nn.ModuleList, nn.ModuleDict
-_ITERATE = frozenset(kind.__iter__ for kind in CONTAINERS)
 _GET_ITEM = frozenset(kind.__getitem__ for kind in CONTAINERS)
 
 # These are by id, since a callee may have any hash. The first has the layers that may be fused, and
@@ -82,20 +90,15 @@ class Pass(extension.Pass):
 
     def index(self, owner: object, key: object) -> object:
         """Returns what the key is then applied to."""
-        if type(key) in SCALARS and getattr(type(owner), "__getitem__", None) in _GET_ITEM:
+        if type(key) in _SCALARS and getattr(type(owner), "__getitem__", None) in _GET_ITEM:
             return owner
         self.real(key)
         return self.real(owner)
 
-    def method(self, owner: object, name: str) -> object:
-        if type(owner) is Deferred or (type(owner) is Tensor and not owner.__dict__):
+    def tensor_method(self, owner: object, name: str) -> object:
+        if type(owner) is Deferred or not owner.__dict__:
             return MethodType(getattr(Tensor, name), owner)
         return self.get(owner, name)
-
-    def iterate(self, values: Any) -> Any:
-        if getattr(type(values), "__iter__", None) in _ITERATE:
-            return values
-        return self.iterate_flushing(values)
 
     def iterate_flushing(self, values: Any) -> Any:
         """A generator would put its frame between the loop and the iterator."""
@@ -133,6 +136,7 @@ extension.bind(
     wrapped=reasons.WRAPPED,
     FunctionType=FunctionType,
     MethodType=MethodType,
-    function_of=operator.attrgetter("__func__"),
+    name_of_function="__func__",  # C reserves it
+    harmless_iterators=tuple(kind.__iter__ for kind in CONTAINERS),
     **calls.MODULE_CALL,
 )

@@ -14,7 +14,6 @@ from syncbn_torch._compat.modules import IS_REPLICA
 from syncbn_torch._layers import forward, route, subclasses, timm
 from syncbn_torch._layers.subclasses import Catcher
 from syncbn_torch._links.link import Layer
-from syncbn_torch._native.extension import handle_layer
 from syncbn_torch._ops.activations import Activation
 
 from . import guards, reasons
@@ -90,8 +89,8 @@ def _follow_timms(own: Callable[..., object], pass_: Pass, args: Any, kwargs: An
 
 
 def register(wrappers: Iterable[Any]) -> None:
-    handle(norms, forward.OfBatchNorm.forward, partial(handle_layer, False, _defer_layer))
-    handle(norms, forward.OfSyncBatchNorm.forward, partial(handle_layer, True, _defer_layer))
+    handle(norms, forward.OfBatchNorm.forward, ("layer", False, _defer_layer))
+    handle(norms, forward.OfSyncBatchNorm.forward, ("layer", True, _defer_layer))
     for function in (functional.batch_norm, torch.batch_norm):
         handle(norms, function, partial(_defer_batch_norm, function))
     for wrapper in wrappers:

@@ -98,6 +98,7 @@ class _BatchNorm(torch.autograd.Function):
 
 extension.bind(
     apply=autograd.speed_up(_BatchNorm, extension.make_apply),
+    runs_every_node=autograd.runs_every_node,
     needs_the_norm=_needs_the_norm,
     dispatch_backward=_dispatch_backward,
 )
