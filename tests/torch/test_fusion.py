@@ -91,6 +91,7 @@ def test_functional_and_in_place_forms_are_found(rank):
         SUM_RELU: [
             "y += x\nreturn self.relu_(y)",
             "return self.relu(x + y)",
+            "return self.relu(self.acts[0](y) + self.acts[0](x))",
             "y.add_(x)\nreturn self.relu(y)",
             "return torch.add(y, x).relu_()",
             "y = y + x\ny += x\nreturn self.relu(y)",
@@ -126,6 +127,7 @@ def test_a_norm_stays_unfused_where_fusing_could_be_noticed(rank):
     aliases = [
         "z = x * 2\nw = z\nz += y\nreturn self.relu(z) * w",
         "z = y\ny += self.down(x)\nreturn self.relu(y) * z",
+        "z = self.acts[0](y)\ny += self.down(x)\nreturn self.relu(y) * z",
         "z = y[:]\ny += self.down(x)\nreturn self.relu(y) * z",
     ]
     observers = [

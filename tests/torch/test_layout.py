@@ -3,15 +3,17 @@
 import contextlib
 import copy
 import random
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import syncbn_torch
-from oracle import assert_near, randomized
+from oracle import assert_near, batches, compare_step, randomized, twins
 from ranks import DEVICE, IS_SIMULATED, on_ranks
 from sorts import PassesOperators
+from syncbn_torch._native import extension
 
 KINDS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 
@@ -81,6 +83,29 @@ def test_outputs_and_gradients_are_laid_out_as_plain_batch_norms(rank, way):
         if "None" in case and DEVICE == "cpu" and 1 not in x.shape:
             ours, theirs = (torch.autograd.grad(each, x, y.sin())[0] for each in (y, wanted))
             assert order_of(ours) == order_of(theirs), case
+
+
+@on_ranks(2)
+def test_the_gradient_of_a_concatenation_is_not_copied_unless_its_layout_differs(rank):
+    draw = random.Random(6)
+    for _ in range(60):
+        dims, channels, start = draw.randint(2, 5), draw.randint(1, 9), draw.randint(0, 5)
+        shape = [draw.randint(2, 3) for _ in range(dims - 2)]
+        place = draw.choice([1, -1]) if dims > 3 else 1
+        differs = dims > 2 and channels > 1 and draw.random() < 0.3
+
+        def arranged(tensors, place):
+            return [each.movedim(1, place).contiguous().movedim(place, 1) for each in tensors]
+
+        inputs = arranged(batches([2, 3], channels, *shape), place)
+        wide = arranged(batches([2, 3], channels + 5, *shape), -place if differs else place)
+        grads = [each.narrow(1, start, channels) for each in wide]
+        model, plain = twins(randomized(KINDS[dims](channels)).double())
+        compare_step(model, plain, inputs, grads=grads, tolerance=1e-9)
+        y, copy_ = model(inputs[rank]), mock.Mock(wraps=torch.Tensor.copy_)
+        extension.bind(copy_=copy_)
+        y.backward(grads[rank])
+        assert copy_.called == differs or channels == 1, (y.stride(), grads[rank].stride())
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="the compiler's choice does not depend on the device")

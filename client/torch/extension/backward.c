@@ -58,11 +58,20 @@ static bool take_gradients(struct backward *backward, const struct backward_call
     return given->transforms || add_coefficients(&backward->call, given->grads[GRAD_X]);
 }
 
-static bool have_same_layout(const struct tensor *a, const struct tensor *b)
+/* Also if it is some channels of a wider tensor with that layout, as the gradient of a part of a
+ * concatenation is. Then all strides outside the channels are longer by one factor. */
+static bool has_layout_of(const struct tensor *tensor, const struct tensor *x)
 {
-    for (int dim = 0; dim < a->dims; dim++)
-        if (a->sizes[dim] > 1 && a->strides[dim] != b->strides[dim])
+    double factor = 0;
+    for (int dim = 0; dim < x->dims; dim++) {
+        if (x->sizes[dim] < 2)
+            continue;
+        const bool is_outside = x->strides[dim] > x->strides[1];
+        const double own = (double)tensor->strides[dim] / (double)x->strides[dim];
+        factor = is_outside && factor == 0 ? own : factor;
+        if (is_outside ? own != factor || own < 1 : tensor->strides[dim] != x->strides[dim])
             return false;
+    }
     return true;
 }
 
@@ -70,11 +79,11 @@ static bool have_same_layout(const struct tensor *a, const struct tensor *b)
  * need be. */
 static bool match_layout(const struct tensor *x, struct tensor *tensor, struct tensor *place)
 {
-    if (!tensor->data || have_same_layout(tensor, x))
+    if (!tensor->data || has_layout_of(tensor, x))
         return true;
     if (!place->object && !make_like(x->object, place))
         return false;
-    if (have_same_layout(tensor, place))
+    if (has_layout_of(tensor, place))
         return true;
     PyObject *source = tensor->object;
     *tensor = *place;

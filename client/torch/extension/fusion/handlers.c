@@ -127,8 +127,7 @@ static PyObject *handle_activation_module(const struct handled *call)
 
 static PyObject *handle_identity(const struct handled *call)
 {
-    return call->count == 2 && is_pending(call->pass, argument(call, 1)) ? share(argument(call, 1))
-                                                                         : not_implemented();
+    return call->count == 2 ? pass_settle(&call->pass->base, argument(call, 1)) : not_implemented();
 }
 
 static PyObject *handle_addition(const struct handled *call)

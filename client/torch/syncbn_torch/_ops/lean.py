@@ -18,11 +18,12 @@ from syncbn_torch._compat import compiler, inductor
 from syncbn_torch._compat.inductor import Emitter
 
 from . import backward_graph, neighbours, operators
-from .operators import BACKWARD_ARGUMENTS, RUNNING, Backward, Forward, define
+from .operators import BACKWARD_ARGUMENTS, BACKWARD_FIELDS, RUNNING, Backward, Forward, define
 
 # Among the results of a node with an effect, after the token, y and the statistics.
 _FIRST_UPDATED = 3
-_FIELDS = len(Backward._fields)
+# Of x, weight, bias and the residual.
+_GRADIENTS = 4
 
 
 def _is_a_copy(node: fx.Node) -> bool:
@@ -65,7 +66,7 @@ def _lower_forward(emit: Emitter, node: fx.Node, values: Sequence[Any]) -> Seque
 
 
 def _lower_backward(emit: Emitter, node: fx.Node, values: Sequence[Any]) -> Sequence[object]:
-    given, convolution = Backward(*values[:_FIELDS]), values[_FIELDS:]
+    given, convolution = Backward(*values[:BACKWARD_FIELDS]), values[BACKWARD_FIELDS:]
     x = emit.in_memory(given.x)
     layouts = x if given.transforms else None, None, None, x
     grads = [
@@ -78,11 +79,12 @@ def _lower_backward(emit: Emitter, node: fx.Node, values: Sequence[Any]) -> Sequ
 
 
 def _fake_convolution(*arguments: Any) -> Any:
-    return torch.ops.aten.convolution_backward(*arguments[-_CONVOLUTION.count(",") - 1 :])
+    return torch.ops.aten.convolution_backward(*arguments[BACKWARD_FIELDS + _GRADIENTS :])
 
 
 def _fake_overlapped(*arguments: Any) -> Any:
-    return *operators.fake_backward(*arguments[:_FIELDS]), *_fake_convolution(*arguments)
+    own, convolution = arguments[:BACKWARD_FIELDS], arguments[BACKWARD_FIELDS:]
+    return *operators.fake_backward(*own), *torch.ops.aten.convolution_backward(*convolution)
 
 
 _UPDATED = operators.FORWARD_ARGUMENTS.format("(a!)", "(b!)", "(c!)")

@@ -73,6 +73,7 @@ class Backward(NamedTuple):
     other_grad_y: Tensor | None = None
 
 
+BACKWARD_FIELDS = len(Backward._fields)
 RUNNING = slice(Forward._fields.index("running_mean"), Forward._fields.index("batches") + 1)
 FORWARD_ARGUMENTS = (
     "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? anchor, "
@@ -126,6 +127,10 @@ def _refuse(kind: type[Forward | Backward], error: Exception, arguments: Any) ->
     raise find_link(given.key, given.token).refusal(error) from None
 
 
+_forward_or_refuse = extension.forward_operator(partial(_refuse, Forward))
+_backward_or_refuse = extension.backward_operator(partial(_refuse, Backward))
+
+
 def _allocate_forward(given: Forward) -> list[Any]:
     x = given.x
     saved = x.new_empty(Saved.size(x, given.mask), dtype=torch.float64)
@@ -141,7 +146,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     given = given._replace(
         weight=weight, bias=bias, running_mean=mean, running_var=variance, batches=batches
     )
-    extension.forward_operator(partial(_refuse, Forward))(*given, first, saved, *earlier)
+    _forward_or_refuse(*given, first, saved, *earlier)
     return _or_empty(given.x, results)
 
 
@@ -171,11 +176,10 @@ def restore(given: Backward) -> Kept:
 
 
 def _backward_restored(_error: Exception, arguments: Any) -> Any:
-    count = len(Backward._fields)
-    given = Backward(*arguments[:count])
+    given = Backward(*arguments[:BACKWARD_FIELDS])
     saved = restore_saved(given.saved, given.grad_y)
     given = given._replace(saved=saved, **restore(given)._asdict())
-    return extension.backward_operator(partial(_refuse, Backward))(*given, *arguments[count:])
+    return _backward_or_refuse(*given, *arguments[BACKWARD_FIELDS:])
 
 
 # As the operators, but they take the tensors for their results, and update the running statistics.
