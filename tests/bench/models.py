@@ -90,15 +90,16 @@ MODELS = {
     "ssdlite": Case(SSDLite, images(128, 3), images(224, 3)),
     "unet": Case(lambda: UNet(3, 16, 4), images(48), images(128)),
 }
-# Of other families, on which the kernels' choices were not made.
-FURTHER_MODELS = {
-    name: Case(partial(timm.create_model, name), images(64), images(160))
-    for name in (
-        "repvgg_a0 mobileone_s0 regnety_004 ghostnet_100 hrnet_w18_small res2net50_48w_2s "
-        "mnasnet_100 dla34 lcnet_100 rexnet_100"
-    ).split()
-}
+# Of timm's other families.
+FURTHER_MODELS = (
+    "repvgg_a0 mobileone_s0 regnety_004 ghostnet_100 hrnet_w18_small res2net50_48w_2s "
+    "mnasnet_100 dla34 lcnet_100 rexnet_100"
+).split()
 SILU_MODELS = "efficientnet_b0", "darknet"
+
+
+def from_timm(name):
+    return Case(partial(timm.create_model, name), images(64), images(160))
 
 
 def small_residual():

@@ -26,6 +26,7 @@ WITH_OPTIONS = {
     features.gloo: 2,
     steps.steps: 2,
     steps.further_steps: 2,
+    steps.further_steps_alone: 1,
     steps.memory: 2,
     recompute: 2,
     steps.compiled: 2,
@@ -48,9 +49,10 @@ def read_options(parts):
     add(
         "--models",
         nargs="+",
-        choices=[*MODELS, *FURTHER_MODELS, *SMALL_MODELS, "stack"],
+        choices=[*MODELS, *SMALL_MODELS, "stack"],
         help="the small ones are compiled",
     )
+    add("--timm", nargs="+", default=FURTHER_MODELS, help="the further models, by timm's names")
     add("--sizes", nargs="+", choices=steps.SIZES, default=steps.SIZES)
     add("--sides", nargs="+", choices=steps.SIDES, default=steps.SIDES)
     add("--rounds", type=int, default=7)

@@ -15,9 +15,9 @@ LAYOUTS = {"first": torch.contiguous_format, "last": torch.channels_last}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-def synchronized(model):
+def synchronized(model, **options):
     """Even in a world of one."""
-    for layer in syncbn_torch.convert_sync_batchnorm(model).modules():
+    for layer in syncbn_torch.convert_sync_batchnorm(model, **options).modules():
         if isinstance(layer, syncbn_torch.SyncBatchNorm):
             layer._syncbn.scope.has_others = lambda: True
     return model

@@ -5,11 +5,12 @@ import copy
 from timing import Table, compare, trainer  # isort: skip
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import baselines
-import syncbn_torch
-from models import FURTHER_MODELS, MODELS, SILU_MODELS, SMALL_MODELS
+from models import MODELS, SILU_MODELS, SMALL_MODELS, from_timm
+from pytorch_layers import synchronized
 
 PLAIN = "unsynchronized BatchNorm"
 CONVERSIONS = {"fused": {"fuse": True}, "unfused": {}}
@@ -33,7 +34,7 @@ def variant_of(name, x):
 
 def converted(plain, sides):
     return {
-        side: syncbn_torch.convert_sync_batchnorm(copy.deepcopy(plain), **settings)
+        side: synchronized(copy.deepcopy(plain), **settings)
         for side, settings in CONVERSIONS.items()
         if side in sides
     }
@@ -61,14 +62,14 @@ def assert_same_outcome(found, wanted, what):
 def time_steps(rank, options, cases, prepare):
     """Yields each variant's name, and the times of each side. The weights stay as they are, so that
     the sides can be compared with each other at any step."""
-    barrier = baselines.barrier_of_two(rank)
+    barrier = baselines.barrier_of_two(rank) if dist.get_world_size() == 2 else lambda: None
     wrap = distributed if options.ddp else lambda model: model
 
     def step_of(model, x):
         step = trainer(model, x, lr=0)
         return step if options.ddp else lambda: (step(), barrier())[0]
 
-    for name, case in chosen(cases, options).items():
+    for name, case in cases.items():
         torch.manual_seed(0)
         eager = case.make()
         models = {**converted(eager, options.sides), "plain": eager}
@@ -108,20 +109,25 @@ def steps(rank, options):
         ("floor", "plain"): Table(f"{work} with a bare barrier at each layer", PLAIN),
         ("unfused", "gloo"): Table(f"{work}, not fused", "sums all-reduced over gloo", each=0.5),
     }
-    tabulate(tables, time_steps(rank, options, MODELS, lambda model: model))
+    tabulate(tables, time_steps(rank, options, chosen(MODELS, options), lambda model: model))
 
 
-def further_steps(rank, options):
+def further_steps(rank, options, work="Step of a further model", left_out=("gloo",)):
     options = copy.copy(options)
-    options.sides = [side for side in options.sides if side != "gloo"]
-    work = "Step of a further model"
+    options.sides = [side for side in options.sides if side not in left_out]
     tables = {
         ("fused", "plain"): Table(f"{work}, fused", PLAIN, mean=0.97),
         ("unfused", "plain"): Table(f"{work}, not fused", PLAIN, mean=1.02),
         ("fused", "unfused"): Table(f"{work}, fused", "the same, not fused", each=1),
         ("floor", "plain"): Table(f"{work} with a bare barrier at each layer", PLAIN),
     }
-    tabulate(tables, time_steps(rank, options, FURTHER_MODELS, lambda model: model))
+    cases = {name: from_timm(name) for name in options.timm}
+    tabulate(tables, time_steps(rank, options, cases, lambda model: model))
+
+
+def further_steps_alone(rank, options):
+    """On two cores, only one rank leaves the worker its own. It waits for no other rank."""
+    further_steps(rank, options, "Step of a further model on one rank", ("gloo", "floor"))
 
 
 def compiled(rank, options):
@@ -133,7 +139,7 @@ def compiled(rank, options):
         ("fused", "plain"): Table(f"{work}, fused", beside, each=1.05, mean=1.05),
         ("unfused", "plain"): Table(f"{work}, not fused", beside, each=1.05, mean=1.05),
     }
-    tabulate(tables, time_steps(rank, options, SMALL_MODELS, compile_whole))
+    tabulate(tables, time_steps(rank, options, chosen(SMALL_MODELS, options), compile_whole))
 
 
 def compile_whole(model):
