@@ -62,7 +62,8 @@ def assert_same_outcome(found, wanted, what):
 def time_steps(rank, options, cases, prepare):
     """Yields each variant's name, and the times of each side. The weights stay as they are, so that
     the sides can be compared with each other at any step."""
-    barrier = baselines.barrier_of_two(rank) if dist.get_world_size() == 2 else lambda: None
+    is_alone = dist.get_world_size() == 1
+    barrier = (lambda: None) if is_alone else baselines.barrier_of_two(rank)
     wrap = distributed if options.ddp else lambda model: model
 
     def step_of(model, x):
@@ -84,9 +85,12 @@ def time_steps(rank, options, cases, prepare):
                 "gloo": baselines.using(baselines.over_gloo, step_of(eager, x)),
                 "floor": baselines.using(baselines.with_barriers(barrier), steps["plain"]),
             }
-            wanted = outcome(eager, peers["gloo"])
+            # One rank's batch may have two values a channel, and then rounding decides all.
+            checked = torch.cat([x, own_batch(1, x.shape)]) if is_alone else x
+            wanted = outcome(eager, baselines.using(baselines.over_gloo, step_of(eager, checked)))
             for side in (side for side in models if side in CONVERSIONS):
-                assert_same_outcome(outcome(models[side], steps[side]), wanted, f"{name}, {side},")
+                found = outcome(models[side], step_of(models[side], checked))
+                assert_same_outcome(found, wanted, f"{name}, {side},")
             steps.update((side, step) for side, step in peers.items() if side in options.sides)
             times = compare(list(steps.values()), options.rounds, options.repeats, warms_up=False)
             yield variant_of(name, x), dict(zip(steps, times))

@@ -1,10 +1,11 @@
 #include "client/torch/extension/fusion/attributes.h"
 
-/* What the class of `owner` has under that name. The caller looks for an exception. */
+/* What the class of `owner` has under that name, leaving out `object`, which observes nothing. The
+ * caller looks for an exception. */
 static PyObject *find_member(PyObject *owner, PyObject *name)
 {
     OWNED bases = PyObject_GetAttr((PyObject *)Py_TYPE(owner), names.__mro__);
-    for (Py_ssize_t i = 0, count = bases ? PyTuple_Size(bases) : 0; i < count; i++) {
+    for (Py_ssize_t i = 0, count = bases ? PyTuple_Size(bases) - 1 : 0; i < count; i++) {
         OWNED members = PyObject_GetAttr(PyTuple_GetItem(bases, i), names.__dict__);
         int has = members ? PySequence_Contains(members, name) : -1;
         if (has)
