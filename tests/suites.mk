@@ -28,6 +28,10 @@ SLOW_AND_GENERAL := $(patsubst %,tests/torch/test_%.py,alarms conformer failures
     tests/torch/test_private_parts.py::test_without_any_one_part_each_feature_is_right_or_off_or_refused
 # So does the oldest with the broad tier, most of which needs a newer compiler.
 OLDEST_TORCH := $(firstword $(OLDER_TORCHES))
+# The release between two others runs only these in CI, and the rest in the long suite.
+MIDDLE_TORCH := $(lastword $(OLDER_TORCHES))
+OF_THE_RELEASE := $(patsubst %,tests/torch/test_%.py,any_tensor checkpoint compile extension fused_models inductor \
+    private_parts recompute)
 OLDER_VENVS := $(foreach release,$(OLDER_TORCHES),$(call venv_of,$(release))/installed)
 SIM_VENV := $(call venv_of,$(SIMULATED_TORCH))
 
@@ -85,14 +89,14 @@ test-broad: ## What CI adds to `make test`: sanitizers, fuzzers, nvcc, older rel
 run-broad:
 	@$(MAKE) $(PARALLEL) $(OLDER_VENVS) test-programs $(WHEEL_UCX_DAEMON) sanitized-programs fuzzers
 	@$(MAKE) $(PARALLEL) $(THREAD_TEST) BUILD=$(BUILD)/threads SANITIZE=thread $(INSTRUMENTED) CPPFLAGS=-Wno-tsan
-	@TEST_SECONDS=1700 $(RUN) $(foreach release,$(OLDER_TORCHES),$(call pytest,$(release),$(if $(filter $(OLDEST_TORCH),$(release)),$(QUICK)),$(SLOW_AND_GENERAL:%=--deselect=%))) \
-	    $(SIM_TORCH_CHECKS) $(call pytest,$(TORCH),$(BROAD)) \
+	@TEST_SECONDS=1700 $(RUN) $(call sim_check,torch-own training torch-cuda selftest,$(BROAD)) \
+	    $(call pytest,$(OLDEST_TORCH),$(QUICK),$(SLOW_AND_GENERAL:%=--deselect=%)) \
+	    $(call pytest,$(MIDDLE_TORCH),,$(OF_THE_RELEASE) $(SLOW_AND_GENERAL:%=--deselect=%)) $(call pytest,$(TORCH),$(BROAD)) \
 	    $(call sim_check,values,$(BROAD)) $(call sim_check,values.words alone.words,$(QUICK)) 'env $(BROAD) $(BUILD)/tests/system-values' \
 	    'env $(QUICK) $(SANITIZED)/tests/system-values' $(call sanitized,$(filter-out %-values,$(filter $(COMPUTING),$(CMOCKA_TESTS)))) \
 	    '$(FIXED_LAYOUT) tests/fuzz/run.sh 4 $(BUILT_FUZZERS)' \
 	    -- $(call sim_check,$(call with_words,$(SIM_PARTS))) $(WHEEL_UCX_CHECK) '$(FIXED_LAYOUT) $(THREAD_TEST)' \
 	    $(call sanitized,$(filter-out %-routes,$(WAITING)) $(filter-out $(COMPUTING),$(SIM_TESTS)))
-SIM_TORCH_CHECKS = $(call sim_check,torch-own training torch-cuda selftest,$(BROAD)) $(call sim_check,torch-cuda,CUDA_SIM_DEVICES=1)
 
 # The programs that ask the library about CUDA.
 CUDA_ASKERS := $(addprefix $(BUILD)/tests/system-,arguments doctor exchange syncbnctl)
@@ -117,11 +121,11 @@ test-long: ## Test at full length: chaos, endurance, the model, huge tensors (13
 run-long:
 	@$(MAKE) $(PARALLEL) test-programs $(OLDER_VENVS) $(BUILD)/tests/sim-huge sanitized-programs
 	@TEST_SECONDS=7200 $(RUN) 'tests/sim/mutations.sh $(BUILD)' $(call sim_check,$(call with_words,torch-own torch-shared)) \
-	    $(call sim_check,torch-shared $(call with_words,training torch-cuda values)) $(call sim_check,training,CUDA_SIM_DEVICES=1) \
+	    $(call sim_check,torch-shared $(call with_words,training torch-cuda values)) $(call sim_check,training torch-cuda,CUDA_SIM_DEVICES=1) \
 	    $(call sim_check,torch-own torch-shared,PYTEST_ADDOPTS=-msimulated) $(call sim_check,bench torch-bench torch-compiled) \
 	    '$(BUILD)/tests/model-groups 50000' $(call pytest,$(TORCH),,-m long) '$(BUILD)/tests/system-endurance long' \
 	    'env $(BROAD) $(SANITIZED)/tests/system-values' $(SANITIZED)/tests/sim-values 'env SYNCBN_CUDA_EXCHANGE=words $(SANITIZED)/tests/sim-values' \
-	    $(foreach release,$(OLDER_TORCHES),$(call pytest,$(release),,$(SLOW_AND_GENERAL))) \
+	    $(call pytest,$(OLDEST_TORCH),,$(SLOW_AND_GENERAL)) $(call pytest,$(MIDDLE_TORCH)) \
 	    $(call pytest,$(OLDEST_TORCH),$(BROAD),$(SLOW_AND_GENERAL:%=--deselect=%)) \
 	    'flock $(BUILD) $(BUILD)/tests/long-cpu' 'flock $(BUILD) $(BUILD)/tests/sim-huge' \
 	    -- '$(BUILD)/tests/cluster-recovery 1000' $(SANITIZED)/tests/cluster-routes
