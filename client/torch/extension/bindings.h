@@ -24,11 +24,11 @@
     F(traces_before_dispatch) F(apply) F(runs_every_node) F(needs_the_norm) F(dispatch_backward) \
     F(find_link) F(links_by_token) F(default_group) \
     F(announcements) F(convolution_backward) F(blocks) F(is_local) F(note_call) \
-    F(Deferred) F(Pass) F(norms) F(uses) F(followed) F(FunctionType) F(MethodType) F(OrderedDict) \
+    F(Deferred) F(norms) F(uses) F(followed) F(FunctionType) F(MethodType) F(OrderedDict) \
     F(Module) F(ModuleCall) F(outer_call) F(inner_call) F(own_hooks) F(modules) F(global_hooks) \
-    F(name_of_function) F(object_getattribute) F(module_getattr) F(alarms) F(run_layer) F(identity) \
-    F(harmless_iterators) F(saves_nothing_new) F(is_layout_kept) F(add_to_traceback) \
-    F(nothing_follows) F(used_again) F(hooked) F(wrapped)
+    F(name_of_function) F(object_getattribute) F(module_getattr) F(run_layer) F(identity) \
+    F(observer_checks) F(harmless_iterators) F(saves_nothing_new) F(is_layout_kept) \
+    F(add_to_traceback) F(nothing_follows) F(used_again) F(hooked) F(wrapped)
 
 /* Interned, for looking up attributes. */
 #define NAMES(F) \

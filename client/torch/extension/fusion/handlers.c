@@ -25,13 +25,13 @@ static PyObject *not_implemented(void)
 
 /* The caller of each of these questions looks for an exception. */
 
-static bool sounds_no_alarm(void)
+static bool is_unobserved(void)
 {
-    bool sounds = false;
-    for (Py_ssize_t i = 0, count = PyTuple_Size(bound.alarms); i < count && !sounds; i++)
-        if (!take_bool(CALL(PyTuple_GetItem(bound.alarms, i)), &sounds))
+    bool found = false;
+    for (Py_ssize_t i = 0, count = PyTuple_Size(bound.observer_checks); i < count && !found; i++)
+        if (!take_bool(CALL(PyTuple_GetItem(bound.observer_checks, i)), &found))
             return false;
-    return !sounds;
+    return !found;
 }
 
 /* Whether norms.py would defer it, with no need to look closer. */
@@ -41,7 +41,7 @@ static bool has_no_obstacle(PyObject *layer, PyObject *link, PyObject *input)
     bool may_be_masked;
     return is_a(input, bound.Tensor) && is_readable(input, &x) && x.device != OTHER_DEVICE &&
            is_unset(layer, names._syncbn_channel_last) &&
-           is_unset(layer, names._syncbn_activation) && sounds_no_alarm() &&
+           is_unset(layer, names._syncbn_activation) && is_unobserved() &&
            take_bool(read_global(bound.blocks, names.are_used), &may_be_masked) && !may_be_masked &&
            exchanges_directly(layer, link);
 }

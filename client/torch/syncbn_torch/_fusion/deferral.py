@@ -120,11 +120,10 @@ class Pass(extension.Pass):
 
 extension.bind(
     Deferred=Deferred,
-    Pass=Pass,
     norms=norms,
     uses=uses,
     followed=followed,
-    alarms=guards.ALARMS,
+    observer_checks=guards.OBSERVER_CHECKS,
     run_layer=route.run_layer,
     identity=IDENTITY,
     saves_nothing_new=guards.saves_nothing_new,

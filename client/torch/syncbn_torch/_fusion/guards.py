@@ -33,7 +33,12 @@ _DEBUGGERS: tuple[Callable[[], object], ...] = (
     partial(sys.modules.__contains__, "_pydevd_bundle"),
 )
 # If none of these gives a true value, find_observer finds nothing. The extension calls them.
-ALARMS = *_DEBUGGERS, is_watched, dispatcher.count_function_modes, calls.may_be_checkpointed
+OBSERVER_CHECKS = (
+    *_DEBUGGERS,
+    is_watched,
+    dispatcher.count_function_modes,
+    calls.may_be_checkpointed,
+)
 
 
 def may_follow(function: object) -> bool:
